@@ -67,6 +67,7 @@ class Args:
     scale_rewards: bool = field(default=True, kw_only=True)  # by their running size. Deviation: frees Q of their unit
     target_noise: float = field(default=0.1, kw_only=True)  # noise on the target's action. Deviation: TD3's; smooths Q
     calibration_rate: float = field(default=2e-3, kw_only=True)  # Deviation: how fast an overrating critic leans low
+    caution: int = field(default=Quick(1), kw_only=True)  # Deviation: Q leans low after a fall; long runs: 4
     pessimistic: bool = field(default=False, kw_only=True)  # bootstrap from min(Q, Q'), which always leans low
     saturation_weight: float = 1.0  # weight of the loss that keeps the actor off the flat ends of tanh
     hidden_sizes: tuple[int, ...] = (128, 128)  # widths of both networks. Deviation: 400 300 in the paper, costlier
@@ -82,6 +83,7 @@ class Args:
     noise_anneal_steps: int = 20_000  # env steps from the first noise scale to the last
     anneal_noise: bool = field(default=True, kw_only=True)  # Deviation: noise falls with the rates, as learning ends
     buffer_size: int = 1_000_000  # transitions kept for replay
+    recency: int = field(default=Quick(1), kw_only=True)  # Deviation: new rows are replayed more; long runs: 3
     prioritized: bool = False  # replay transitions with large TD errors more often
     priority_alpha: float = 0.6  # with --prioritized: priority = |TD error| ** alpha
     priority_beta: tuple[float, float] = (0.4, 1.0)  # with --prioritized: first and last importance exponent
@@ -134,8 +136,17 @@ def expectile_weight(td_error: Tensor, expectile: Tensor) -> Tensor:  # [B], [] 
 
     Deviation: the actor seeks out the critic's errors, and y copies them. Along today's policy, mean(y - Q) =
     (1 - gamma) * mean(true return - Q). So e += rate * mean(is_fresh * (y - Q)) lowers e for as long as Q overrates.
+    Once an episode has terminated, e stays at or below 1 / (1 + caution), which keeps the actor away from a fall.
     """
     return 2 * torch.where(td_error > 0, expectile, 1 - expectile)
+
+
+def recent_age(age: Tensor, size: int, recency: int) -> Tensor:  # [B]
+    """age' = size * (age / size)**recency. With 3, half of a uniform draw lands in the newest eighth of the buffer.
+
+    Deviation: the paper replays uniformly, so a large buffer spends the critic on states that the policy has left.
+    """
+    return (age * (age.double() / size) ** (recency - 1)).long()
 
 
 def actor_loss(policy_q: Tensor) -> Tensor:  # [B]
@@ -227,7 +238,7 @@ class Agent(nn.Module):
         self.args, self.spaces = args, spaces
         self.normalize = Normalizer(spaces["obs_size"])  # Deviation: running statistics, for the paper's batch norm
         self.reward_unit = nn.Buffer(torch.ones(()), persistent=args.scale_rewards)  # the critic's Q is in this unit
-        self.expectile = nn.Buffer(torch.tensor(0.5), persistent=args.calibration_rate > 0)
+        self.expectile = nn.Buffer(torch.tensor(0.5), persistent=args.calibration_rate > 0 or args.caution > 1)
         self.to_env_units = ActionScale(spaces["low"], spaces["high"], spaces["dtype"])
         self.obs_size, self.action_size = spaces["obs_size"], np.size(spaces["low"])
         self.actor = mlp(self.obs_size, args.hidden_sizes, self.action_size)  # before the tanh
@@ -254,7 +265,9 @@ class Agent(nn.Module):
         mean_square = self.reward_unit.square().lerp(reward.square().mean(), len(reward) / self.normalize.count.float())
         self.reward_unit.copy_(mean_square.sqrt().clamp(min=1e-12))
 
-    def update(self, batch: Batch, update_actor: bool, is_fresh: Any = False) -> tuple[dict[str, Tensor], Tensor]:
+    def update(
+        self, batch: Batch, update_actor: bool, is_fresh: Any = False, can_fall: Any = False
+    ) -> tuple[dict[str, Tensor], Tensor]:
         """One step for the critic, perhaps one for the actor, then the targets. Returns metrics and TD errors [B]."""
         args, unit = self.args, self.reward_unit
         obs, next_obs = self.normalize(batch.obs), self.normalize(batch.next_obs)
@@ -268,10 +281,11 @@ class Agent(nn.Module):
             target = td_target(batch.reward / unit, batch.discount, next_q)
         q = self.critic(obs, batch.action)
         td_error, weight = target - q, batch.weight
-        if args.calibration_rate:  # only fresh rows show the bias: they are the policy's own, and not yet fitted
+        if args.calibration_rate or args.caution > 1:  # only fresh rows show the bias: they are the policy's own
             weight = weight * expectile_weight(td_error, self.expectile)
             fresh_error = (is_fresh * batch.weight * td_error.detach()).mean()
-            self.expectile.add_(args.calibration_rate * fresh_error).clamp_(0.1, 0.5)
+            self.expectile.add_(args.calibration_rate * fresh_error).clamp_(min=0.1)
+            self.expectile.clamp_(max=1 / (1 + args.caution**can_fall))
         q_loss = critic_loss(td_error, weight)
         descend(self.critic_optimizer, q_loss)
         metrics = {"losses/qf1_loss": unit**2 * q_loss.detach(), "losses/qf1_values": unit * q.detach().mean()}
@@ -319,10 +333,13 @@ def descend(optimizer: torch.optim.Optimizer, loss: Tensor) -> None:
 
 
 def suited_to_budget(given: Args) -> Args:
-    """What is quick at first holds a long run back: little data fixes a poor gait, and old actions bias n-step sums."""
+    """What is quick at first holds a long run back: little data fixes a poor gait, and old actions bias n-step sums.
+
+    Caution and recency pay over a long run. A short one does without them, so that its Q is the expected return.
+    """
     args = checked(given)
     is_long = args.total_timesteps >= 250_000 and not args.resume
-    long_run: dict[str, Any] = {"n_step": 1, "learning_starts": 25_000} if is_long else {}
+    long_run: dict[str, Any] = {"n_step": 1, "learning_starts": 25_000, "caution": 4, "recency": 3} if is_long else {}
     return replace(args, **{name: x for name, x in long_run.items() if isinstance(vars(given)[name], Quick)})
 
 
@@ -377,7 +394,8 @@ def replay(agent: Agent, buffer: "ReplayBuffer", run: "Run") -> dict[str, Any]:
     made, earned = run.result["updates"], int(args.utd_ratio * (run.steps - args.learning_starts))
     for update in range(made, earned):
         rows, batch = buffer.sample(beta=anneal(*args.priority_beta, run.steps / run.budget))
-        latest, td_error = agent.update(batch, update % args.policy_frequency == 0, buffer.is_fresh(rows))
+        update_actor = update % args.policy_frequency == 0
+        latest, td_error = agent.update(batch, update_actor, buffer.is_fresh(rows), buffer.can_fall)
         if args.prioritized:
             run.require_finite({"TD error": td_error})
             buffer.set_priorities(rows, td_error / agent.reward_unit)
@@ -421,6 +439,7 @@ class ReplayBuffer:
             self.action, self.reward = torch.empty(self.capacity, action_size), torch.empty(self.capacity)
             self.terminated, self.continues = (torch.empty(self.capacity, dtype=torch.bool) for _ in range(2))
             self.mid_episode = torch.zeros(args.num_envs, dtype=torch.bool)  # not saved: a resume starts afresh
+            self.can_fall = torch.tensor(False)  # whether any episode has terminated
             self.tree = SumTree(self.capacity if args.prioritized else 1)
 
     def __len__(self) -> int:
@@ -434,7 +453,7 @@ class ReplayBuffer:
         self.continues[previous : previous + len(obs)] = self.mid_episode
         self.obs[rows], self.action[rows], self.reward[rows] = obs, action, reward
         self.next_obs[rows], self.terminated[rows], self.continues[rows] = next_obs, terminated, False
-        self.mid_episode = ~(terminated | truncated)
+        self.mid_episode, self.can_fall = ~(terminated | truncated), self.can_fall | terminated.any()
         self.added += len(obs)
         if self.args.prioritized:  # the highest priority, so that a new row is soon seen
             self.tree.set(torch.arange(rows.start, rows.stop, device=self.device), self.max_priority)
@@ -447,6 +466,9 @@ class ReplayBuffer:
         else:
             rows = torch.randint(len(self), (args.batch_size,), device=self.device)
             weight = torch.ones(args.batch_size, device=self.device)
+            if args.recency > 1:  # but uniform after a fall: old rows hold the falls that a good policy avoids
+                age = recent_age((self.added - 1 - rows) % self.capacity, len(self), args.recency)
+                rows = rows.where(self.can_fall, (self.added - 1 - age) % self.capacity)
         reward, discount, last = n_step_return(
             rows, self.reward, self.terminated, self.continues, args.num_envs, args.n_step, args.gamma
         )
@@ -464,13 +486,15 @@ class ReplayBuffer:
         names = ("obs", "action", "reward", "next_obs", "terminated", "continues")
         # Through numpy, because torch would save the whole ring behind a slice.
         filled = {name: torch.from_numpy(getattr(self, name)[: len(self)].cpu().numpy()) for name in names}
-        return {"filled": filled, "added": self.added, "max_priority": self.max_priority, "tree": self.tree.levels}
+        scalars = {"added": self.added, "max_priority": self.max_priority, "can_fall": self.can_fall}
+        return {"filled": filled, "tree": self.tree.levels, **scalars}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.added, self.max_priority = state["added"], state["max_priority"].to(self.device)
         self.capacity = max(self.capacity, len(state["filled"]["obs"]))  # the budget may have shrunk
         for name, column in state["filled"].items():
             getattr(self, name).resize_(self.capacity, *column.shape[1:])[: len(self)] = column.to(self.device)
+        self.can_fall = state.get("can_fall", self.can_fall).to(self.device)  # older runs have none, and no use for it
         if self.args.prioritized:  # from the leaves, as the tree's size follows the budget
             with self.device:
                 self.tree = SumTree(self.capacity)
@@ -685,10 +709,10 @@ class Envs:
 ALGORITHM, TEST_REWARD, STOP_MEASURE = "ddpg", -200.0, "eval_return"
 # How runs behave that were stored before these flags:
 OLDER_RUNS = {"anneal_lr_after": None, "scale_rewards": False, "target_noise": 0.0, "pessimistic": False}
-OLDER_RUNS |= {"calibration_rate": 0.0, "anneal_noise": False}
+OLDER_RUNS |= {"calibration_rate": 0.0, "anneal_noise": False, "caution": 1, "recency": 1}
 RULES = {
     "at least 1": "n_step hidden_sizes batch_size policy_frequency train_every noise_anneal_steps buffer_size "
-    "num_envs frame_skip max_episode_steps total_timesteps",
+    "num_envs frame_skip max_episode_steps total_timesteps caution recency",
     "at least 0": "actor_lr critic_lr anneal_lr_after weight_decay saturation_weight learning_starts "
     "exploration_noise final_noise target_noise calibration_rate",
     "above 0": "utd_ratio",

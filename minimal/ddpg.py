@@ -3,7 +3,6 @@
 A critic Q(s, a) learns from replayed transitions, against targets that slowly moving copies of both networks give.
 An actor mu(s) learns to pick the action that the critic rates highest. Noise on its actions does the exploring.
 Lillicrap et al. 2016, Continuous control with deep reinforcement learning, https://arxiv.org/abs/1509.02971
-
 Shapes: B batch, O observation size, A action size. Actions lie in [-1, 1] until to_env_units maps them.
 The full script, ../ddpg.py, trains to the same weights. It adds resuming, parallel envs and prioritised replay.
 """
@@ -27,8 +26,6 @@ class Quick(int): ...  # a default for quick results, which a long run replaces;
 
 @dataclass
 class Args:
-    """Train DDPG on a Gymnasium env with bounded continuous actions."""
-
     gamma: float = 0.99  # discount factor
     n_step: int = Quick(3)  # rewards summed before bootstrapping (paper, and a long run: 1); old actions bias them
     tau: float = 0.02  # how far each update moves the targets (paper: 0.001)
@@ -37,6 +34,8 @@ class Args:
     anneal_lr_after: int = 100_000  # in a longer run, rates and noise fall to 0 from this step on (paper: never)
     target_noise: float = 0.1  # on the target's action (paper: 0). Deviation: as in TD3, it blurs false peaks of Q
     calibration_rate: float = 2e-3  # how fast a critic that overrates comes to lean low (paper: 0)
+    caution: int = Quick(1)  # if the agent can fall, how many times a low target outweighs a high one (a long run: 4)
+    recency: int = Quick(1)  # if it cannot, how strongly replay favours new rows (paper: 1, uniform; a long run: 3)
     hidden_sizes: tuple[int, ...] = (128, 128)  # widths of both networks (paper: 400 300)
     batch_size: int = 128  # transitions in an update (paper: 64)
     buffer_size: int = 1_000_000  # transitions kept for replay
@@ -76,7 +75,7 @@ class Critic(nn.Module):
 class Agent(nn.Module):
     def __init__(self, args: Args, obs_size: int, action_size: int) -> None:
         super().__init__()
-        self.args, self.normalize = args, Normalizer(obs_size)
+        self.args, self.normalize, self.cap = args, Normalizer(obs_size), 0.5  # the expectile stays at or below cap
         self.expectile = nn.Buffer(torch.tensor(0.5))  # at 0.5, Q learns the mean of its targets; below, it leans low
         self.actor = mlp(obs_size, args.hidden_sizes, action_size, layer_norm=False)  # mu(s) = tanh(actor(s))
         self.critic = Critic(obs_size, action_size, args.hidden_sizes)
@@ -85,11 +84,11 @@ class Agent(nn.Module):
         self.critic_optimizer = torch.optim.Adam(self.critic.parameters(), args.critic_lr, fused=True)
 
     def act(self, obs: Tensor) -> Tensor:  # [O] -> [A]
-        return self.actor(self.normalize(obs)).tanh().detach()
+        return self.actor(self.normalize(obs.float())).tanh().detach()
 
     def update(self, batch: tuple[Tensor, ...], update_actor: bool) -> Tensor:
         """The inner loop of the paper's Algorithm 1. Q is learnt in units of a typical reward, whatever its size."""
-        obs, action, reward, next_obs, discount, is_fresh = batch  # reward sums k <= n steps; discount is gamma**k or 0
+        obs, action, reward, next_obs, discount, fresh = batch  # reward sums k <= n steps; discount is gamma**k or 0
         obs, next_obs, unit = self.normalize(obs), self.normalize(next_obs), self.normalize.reward_unit
 
         # The critic: minimise (y - Q(s, a))**2, where y = reward + discount * Q'(s', mu'(s')).
@@ -102,7 +101,7 @@ class Agent(nn.Module):
         # yet fitted, show it as y < Q on average. While they do, the expectile falls, and low y weigh more than high.
         row_weight = 2 * torch.where(y > q, self.expectile, 1 - self.expectile)
         descend(self.critic_optimizer, (row_weight * (y - q).square()).mean())
-        self.expectile.add_(self.args.calibration_rate * (is_fresh * (y - q.detach())).mean()).clamp_(0.1, 0.5)
+        self.expectile.add_(self.args.calibration_rate * (fresh * (y - q.detach())).mean()).clamp_(0.1, self.cap)
 
         # The actor: maximise Q(s, mu(s)). The chain rule makes this the deterministic policy gradient.
         if update_actor:
@@ -145,15 +144,18 @@ class ReplayBuffer:
         if ended:
             self.open_rows.clear()
 
-    def sample(self, batch_size: int) -> tuple[Tensor, ...]:
-        rows = torch.randint(min(self.added, self.size), (batch_size,), device=self.obs.device)
-        is_fresh = (self.added - 1 - rows) % self.size <= min(self.added, self.size) // 100  # the newest hundredth
-        return self.obs[rows], self.action[rows], self.reward[rows], self.next_obs[rows], self.discount[rows], is_fresh
+    def sample(self, batch_size: int, recency: int) -> tuple[Tensor, ...]:
+        newest, filled = self.added - 1, min(self.added, self.size)
+        age = (newest - torch.randint(filled, (batch_size,), device=self.obs.device)) % self.size
+        age = (age * (age.double() / filled) ** (recency - 1)).long()  # Deviation: new rows show today's policy
+        rows, fresh = (newest - age) % self.size, age <= filled // 100  # the newest hundredth
+        return self.obs[rows], self.action[rows], self.reward[rows], self.next_obs[rows], self.discount[rows], fresh
 
 
 def train(args: Args) -> Agent:
-    long_run: dict[str, Any] = {"n_step": 1, "learning_starts": 25_000} if args.total_timesteps >= 250_000 else {}
-    args = replace(args, **{name: x for name, x in long_run.items() if isinstance(vars(args)[name], Quick)})
+    long_run: dict[str, Any] = {"n_step": 1, "learning_starts": 25_000, "caution": 4, "recency": 3}
+    if args.total_timesteps >= 250_000:
+        args = replace(args, **{name: x for name, x in long_run.items() if isinstance(vars(args)[name], Quick)})
     torch.set_num_threads(1)  # the networks are small, and parallel runs should not fight
     torch.manual_seed(args.seed)
     np.random.seed(args.seed)
@@ -161,11 +163,11 @@ def train(args: Args) -> Agent:
     env, eval_env = make_env(args.env_id), make_env(args.env_id)
     obs_size, action_size = gym.spaces.flatdim(env.observation_space), gym.spaces.flatdim(env.action_space)
     agent = Agent(args, obs_size, action_size).to(device)
-    buffer = ReplayBuffer(args, obs_size, action_size, device)
+    buffer, recency = ReplayBuffer(args, obs_size, action_size, device), args.recency
     writer = SummaryWriter(f"runs/ddpg__{args.seed}__{time.time_ns()}")
     print(f"training on {device}; logs and weights go to {writer.log_dir}")
 
-    obs = as_tensor(env.reset(seed=int(torch.randint(2**31 - 2**20, ())))[0], device)  # a seed drawn from --seed
+    obs = torch.tensor(env.reset(seed=int(torch.randint(2**31 - 2**20, ())))[0]).float().to(device)  # from --seed
     for step in range(1, args.total_timesteps + 1):
         # Deviation: a long run ends at low rates and noise, or a good policy would keep being lost again.
         fade = (1 - max(step - args.anneal_lr_after, 0) / max(args.total_timesteps - args.anneal_lr_after, 1)) ** 2
@@ -179,18 +181,20 @@ def train(args: Args) -> Agent:
 
         # Step, and store the true next observation before any reset replaces it.
         raw_obs, raw_reward, terminated, truncated, info = env.step(to_env_units(action, env))
-        outcome = as_tensor(np.append(raw_obs, np.asarray(raw_reward)), device)  # one copy, as each stalls a GPU
+        outcome = torch.tensor(np.append(raw_obs, np.asarray(raw_reward))).float().to(device)  # one copy to a GPU
         next_obs, reward = outcome[:-1], outcome[-1]
         agent.normalize.observe_reward(reward)
         buffer.add(obs, action, reward, next_obs, terminated, ended=terminated or truncated)
+        if terminated:  # Deviation: an agent that can fall must shun risks, and keep replaying its old falls
+            agent.cap, recency = 1 / (1 + args.caution), 1
         if terminated or truncated:
             writer.add_scalar("charts/episodic_return", info["episode"]["r"], step)
-        obs = as_tensor(env.reset()[0], device) if terminated or truncated else next_obs
+        obs = torch.tensor(env.reset()[0]).float().to(device) if terminated or truncated else next_obs
 
         if step > args.learning_starts:  # Learn. Deviation: the actor does so every second time, which is cheaper
             agent.actor_optimizer.param_groups[0]["lr"] = fade * args.actor_lr
             agent.critic_optimizer.param_groups[0]["lr"] = fade * args.critic_lr
-            q = agent.update(buffer.sample(args.batch_size), update_actor=(step - args.learning_starts) % 2 == 1)
+            q = agent.update(buffer.sample(args.batch_size, recency), (step - args.learning_starts) % 2 == 1)
             if step % 100 == 0:
                 writer.add_scalar("losses/qf1_values", q.item(), step)
 
@@ -234,10 +238,6 @@ def make_env(env_id: str) -> gym.Env:
     return gym.wrappers.RecordEpisodeStatistics(gym.wrappers.FlattenObservation(env))
 
 
-def as_tensor(array: np.ndarray, device: torch.device) -> Tensor:
-    return torch.tensor(array, dtype=torch.float32).to(device)
-
-
 def to_env_units(action: Tensor, env: Any) -> np.ndarray:
     low, high = torch.tensor(env.action_space.low), torch.tensor(env.action_space.high)
     return torch.lerp(low, high, (action.cpu().to(low.dtype).view(low.shape) + 1) / 2).clamp(low, high).numpy()
@@ -249,7 +249,7 @@ def evaluate(agent: Agent, env: Any, episodes: int, device: torch.device) -> flo
     for episode in range(episodes):
         obs, _ = env.reset(seed=1000 + episode)
         for _ in range(env.spec.max_episode_steps or 10_000):
-            obs, reward, terminated, truncated, _ = env.step(to_env_units(agent.act(as_tensor(obs, device)), env))
+            obs, reward, terminated, truncated, _ = env.step(to_env_units(agent.act(torch.tensor(obs).to(device)), env))
             total += float(reward)
             if terminated or truncated:
                 break

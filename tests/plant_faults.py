@@ -49,6 +49,8 @@ FAULTS = {
         "a lost detach": ("with torch.no_grad():\n            next_action", "if True:\n            next_action"),
         "max for min": ("next_q.minimum(", "next_q.maximum("),
         "a critic that leans high": ("torch.where(td_error > 0,", "torch.where(td_error < 0,"),
+        "replay that favours old rows": ("** (recency - 1)", "** (1 / recency - 1)"),
+        "a time limit as a fall": ("| terminated.any()", "| (terminated | truncated).any()"),
         "an actor that minimises Q": ("-policy_q.mean()", "policy_q.mean()"),
         "importance weights left out": ("(weight * td_error.square())", "td_error.square()"),
         "a time limit as a termination": ("next_obs, terminated, False", "next_obs, terminated | truncated, False"),

@@ -91,6 +91,25 @@ def test_the_newest_hundredth_is_fresh(steps, newest):
     assert buffer.is_fresh(torch.arange(len(buffer))).nonzero().flatten().tolist() == newest
 
 
+def test_recent_age():
+    assert ddpg.recent_age(tensor([0, 10, 40, 79]), 80, 3).tolist() == [0, 0, 10, 77]
+
+
+@pytest.mark.parametrize(("first", "share"), [((0, False, True), 1 / 2), ((0, True, False), 1 / 8)])
+def test_recency_favours_new_rows_until_a_fall(first, share):
+    buffer = filled_buffer([[first]] + [[(0, False, False)]] * 99, buffer_size=80, recency=3)  # the first row is gone
+    resumed = ddpg.ReplayBuffer(buffer.args, 1, 1, torch.device("cpu"))
+    resumed.load_state_dict(buffer.state_dict())
+    for replayed in (buffer, resumed):
+        steps = torch.cat([replayed.sample(1)[1].obs for _ in range(20)]) / 10
+        close((steps >= 90).float().mean(), share, 0.03)
+
+
+@pytest.mark.parametrize(("end", "expected"), [("terminated", 0.2), ("truncated", 0.5)])
+def test_only_a_termination_is_a_fall(end, expected):
+    close(logged(train(ddpg, 3, caution=4, calibration_rate=0.0, **probe(ddpg, end=end)), "charts/expectile"), expected)
+
+
 STEP = st.tuples(st.integers(-5, 5), st.booleans(), st.booleans())
 
 
@@ -143,21 +162,24 @@ def test_updates_follow_the_ratio(ratio, num_envs, every):
     assert train(ddpg, 3, utd_ratio=ratio, num_envs=num_envs, train_every=every)["updates"] == ratio * 80
 
 
+LONG_RUN = "n_step", "learning_starts", "caution", "recency"
+
+
 def stopped_at_once(**settings):
     return ddpg.train(ddpg.Args(eval_episodes=1, **settings), on_evaluation=lambda *_: True)["run_dir"]
 
 
 def settings_of(run_dir):
-    return [checkpoint(run_dir)["args"][name] for name in ("n_step", "learning_starts")]
+    return [checkpoint(run_dir)["args"][name] for name in LONG_RUN]
 
 
 @pytest.mark.parametrize(
     ("settings", "expected"),
     [
-        ({"total_timesteps": 249_999}, [3, 2_000]),
-        ({"total_timesteps": 250_000}, [1, 25_000]),
-        ({"total_timesteps": 250_000, "n_step": 3}, [3, 25_000]),
-        ({"total_timesteps": 250_000, "learning_starts": 2_000}, [1, 2_000]),
+        ({"total_timesteps": 249_999}, [3, 2_000, 1, 1]),
+        ({"total_timesteps": 250_000}, [1, 25_000, 4, 3]),
+        ({"total_timesteps": 250_000, "n_step": 3, "caution": 1}, [3, 25_000, 1, 3]),
+        ({"total_timesteps": 250_000, "learning_starts": 2_000, "recency": 1}, [1, 2_000, 4, 1]),
     ],
 )
 def test_a_long_run_has_its_own_defaults_and_keeps_what_is_given(settings, expected, monkeypatch):
@@ -165,16 +187,18 @@ def test_a_long_run_has_its_own_defaults_and_keeps_what_is_given(settings, expec
 
     monkeypatch.setattr(sys, "argv", ["ddpg.py", *flags(settings)])
     typed = ddpg.suited_to_budget(ddpg.parse(ddpg.Args()))
-    assert [typed.n_step, typed.learning_starts] == expected
+    assert [getattr(typed, name) for name in LONG_RUN] == expected
 
     companion = COMPANION[ddpg]
-    monkeypatch.setattr(companion, "ReplayBuffer", lambda args, *_: sys.exit([args.n_step, args.learning_starts]))
+    monkeypatch.setattr(companion, "ReplayBuffer", lambda args, *_: sys.exit([getattr(args, x) for x in LONG_RUN]))
     with pytest.raises(SystemExit) as stop:
         companion.train(tyro.cli(companion.Args))
     assert stop.value.code == expected
 
 
-@pytest.mark.parametrize(("first", "then", "expected"), [(100, 10**6, [3, 2_000]), (10**6, 100, [1, 25_000])])
+@pytest.mark.parametrize(
+    ("first", "then", "expected"), [(100, 10**6, [3, 2_000, 1, 1]), (10**6, 100, [1, 25_000, 4, 3])]
+)
 def test_a_resume_keeps_the_defaults_of_the_first_budget(first, then, expected):
     run_dir = stopped_at_once(total_timesteps=first, eval_every=5)
     assert settings_of(stopped_at_once(resume=run_dir, total_timesteps=then)) == expected

@@ -131,10 +131,10 @@ OTHER_VALUES = {
     **{"max_episode_steps": 7, "buffer_size": 10, "noise_anneal_steps": 10, "train_every": 30, "lr_const_iters": 1},
     **{"clip_coef": 1e-4, "max_grad_norm": 1e-3, "total_timesteps": 160, "anneal_lr_after": 50},
 }
-TESTED_ELSEWHERE = (  # they change something other than the weights
+TESTED_ELSEWHERE = (  # they change something other than the weights, or need another env
     "env_id env_kwargs subprocess_envs stop_reward as_test eval_every eval_episodes cuda threads exp_name run_dir "
     "resume eval_only checkpoint_seconds capture_video track wandb_project_name wandb_entity dataset action_low "
-    "action_high action_units inspect init_from columns all_spellings"
+    "action_high action_units inspect init_from columns all_spellings caution recency"
 )
 
 

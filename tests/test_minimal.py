@@ -24,6 +24,8 @@ PAIRS = {
     "ddpg-pendulum": (ddpg, {"units": 7}),
     "ddpg-wrapping": (ddpg, {"buffer_size": 30, "n_step": 5, "anneal_lr_after": 60, **probe(ddpg, "Walk")}),
     "ddpg-terminating": (ddpg, {"learning_starts": 5, "seed": 7, **probe(ddpg, length=4, action="matrix")}),
+    "ddpg-recent": (ddpg, {"buffer_size": 30, "recency": 3, "caution": 4, **probe(ddpg, end="truncated")}),
+    "ddpg-falling": (ddpg, {"learning_starts": 5, "recency": 3, "caution": 4, **probe(ddpg, length=25)}),
     "ddpg-uneven": (ddpg, {"n_step": 1, **probe(ddpg, "Target", action="uneven", best=[12, 0.02])}),
     "cql-pendulum": (cql, {"units": 5}),
     "cql-lagrange": (cql, {"lagrange_target": 1.0, "cql_temperature": 0.5, "seed": 7, **probe(cql, "Walk")}),

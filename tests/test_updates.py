@@ -99,6 +99,13 @@ def test_ddpg_leans_low_while_fresh_rows_are_overrated(is_fresh, rate, expectile
     close(agent.expectile, expectile)
 
 
+@pytest.mark.parametrize(("can_fall", "rate", "expectile"), [(False, 0.4, 0.5), (True, 0.4, 0.2), (True, 0.0, 0.2)])
+def test_caution_caps_the_expectile_once_the_agent_has_fallen(can_fall, rate, expectile, noise_of_one):
+    agent, batch = tiny_ddpg(caution=4, calibration_rate=rate)
+    agent.update(batch, False, tensor([True, False]), tensor(can_fall))  # the fresh row is underrated
+    close(agent.state_dict()["expectile"], expectile)
+
+
 def test_ddpg_stores_the_action_that_the_env_gets():
     agent, _ = tiny_ddpg()
     close(agent.explore(tensor([[0.0], [1]]), tensor([[-0.25], [0.5]])), [[-0.25], [1]])
