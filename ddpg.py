@@ -189,7 +189,7 @@ def rate_factor(step: int, start: int | None, budget: int) -> float:
     """1 until start, then (share of the remaining steps that is left)**2.
 
     Deviation: the paper's rates are constant. At rates that learn quickly, a good policy keeps being lost again; the
-    square leaves a long, quiet end. Even there, a policy that can fall may still be lost.
+    square leaves a long, quiet end.
     """
     if start is None or step <= start or budget <= start:
         return 1.0
