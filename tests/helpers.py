@@ -129,6 +129,7 @@ def main(script, words, capsys):
 
 def run_main(name, words, stderr):
     os.setsid()  # a group of its own, for signals that reach the workers too
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)  # under `nohup pytest`, the script would rightly go on ignoring it
     os.dup2(os.open("stderr.txt", os.O_WRONLY | os.O_CREAT | os.O_TRUNC) if stderr is None else stderr.fileno(), 2)
     multiprocessing.set_start_method(None, force=True)
     script = sys.modules[name]
