@@ -9,11 +9,12 @@ import ddpg
 import helpers
 import ppo_central_critic as central
 import ppo_lr_schedule as ppo
-from helpers import ONLINE, SCRIPTS, budget, checkpoint, close, each, probe, train, train_companion, weights
+from helpers import ONLINE, SCRIPTS, both_tiers, budget, checkpoint, close, each, probe, train, train_companion, weights
 from stand_in_gpu import stand_in_gpu
 
 OPTIONS = [
     (ddpg, {"prioritized": True, "noise": "ou"}),
+    (ddpg, {"caution": 4, "recency": 3, "learning_starts": 10}),
     (cql, {"lagrange_target": 1.0, "bc_updates": 10}),
     (ppo, {"env_id": "probe_envs:Walk-v0", "target_kl": 0.1}),
     (ppo, {"env_id": "CartPole-v1", "env_kwargs": "{}", "native_envs": True}),
@@ -56,21 +57,23 @@ def test_an_agent_answers_alike_on_both_devices(script, gpu, monkeypatch):
 
 
 @pytest.mark.parametrize(("script", "settings"), [*((x, probe(x, "Walk")) for x in SCRIPTS), (ppo, {}), (central, {})])
-def test_a_companion_trains_and_evaluates(script, settings, gpu):
+def test_a_companion_ends_with_its_full_scripts_weights(script, settings, gpu):
     agent = train_companion(script, cuda=True, **settings)
-    assert all(x.is_cuda and x.isfinite().all() for x in agent.state_dict().values())
+    assert all(x.is_cuda for x in agent.state_dict().values())
+    full = script.load(train(script, **both_tiers(script, cuda=True, **settings))["run_dir"])
+    for name, weight in full.named_parameters():
+        close(agent.get_parameter(name).cpu(), weight.detach())
 
 
-def test_cql_resumes_bit_for_bit_and_a_stay_on_the_cpu_keeps_the_gpus_random_state():
+@pytest.mark.slow
+def test_cql_resumes_bit_for_bit_and_a_stay_on_the_cpu_keeps_the_gpus_random_state(gpu):
     settings = {"cuda": True, "anneal_lr": "none", **probe(cql, "Walk")}
-    with stand_in_gpu():
-        unbroken = train(cql, 2, **settings)
-        train(cql, 1, run_dir="run", **settings)
+    unbroken = train(cql, 2, **settings)
+    train(cql, 1, run_dir="run", **settings)
     state = checkpoint("run")["random_state"][-1]
-    cql.train(cql.Args(resume="run"))  # with no GPU
-    assert torch.equal(checkpoint("run")["random_state"][-1], state)
-    with stand_in_gpu():
-        cql.train(cql.Args(resume="run", stop_iters=2))
+    stay = helpers.run(helpers.command(cql, resume="run"), env=helpers.ENVIRONMENT | {"CUDA_VISIBLE_DEVICES": ""})
+    assert "no GPU" in stay.stderr and torch.equal(checkpoint("run")["random_state"][-1], state)
+    cql.train(cql.Args(resume="run", stop_iters=2))
     assert torch.equal(weights("run"), weights(unbroken["run_dir"]))
 
 
