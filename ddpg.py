@@ -10,7 +10,7 @@ An actor mu(s) learns to pick the action that the critic rates highest. Noise on
 Lillicrap et al. 2016, Continuous control with deep reinforcement learning, https://arxiv.org/abs/1509.02971
 
     python ddpg.py --env-id Pendulum-v1 --cuda
-    python ddpg.py --env-id HalfCheetah-v4 --total-timesteps 1_000_000 --eval-every 20_000
+    python ddpg.py --env-id HalfCheetah-v4 --hidden-sizes 256 256 --total-timesteps 1_000_000 --eval-every 20_000
 
 Shapes: B batch, N envs, O observation size, A action size. Actions lie in [-1, 1] until ActionScale maps them.
 """
@@ -285,7 +285,7 @@ class Agent(nn.Module):
             weight = weight * expectile_weight(td_error, self.expectile)
             fresh_error = (is_fresh * batch.weight * td_error.detach()).mean()
             self.expectile.add_(args.calibration_rate * fresh_error).clamp_(min=0.1)
-            self.expectile.clamp_(max=1 / (1 + args.caution**can_fall))
+            self.expectile.clamp_(max=1 / (1 + args.caution**can_fall))  # 0.5 until the first fall
         q_loss = critic_loss(td_error, weight)
         descend(self.critic_optimizer, q_loss)
         metrics = {"losses/qf1_loss": unit**2 * q_loss.detach(), "losses/qf1_values": unit * q.detach().mean()}
