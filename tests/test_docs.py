@@ -78,7 +78,7 @@ def test_links_and_cited_tests_exist(page):
     for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
         target = page.parent / path if path else page
         assert target.exists(), path
-        headings = target.read_text().replace(".", "") if anchor else ""  # an anchor drops its heading's dots
+        headings = re.sub("[.:]", "", target.read_text()) if anchor else ""  # an anchor drops these marks
         assert not anchor or re.search(rf"(?im)^#+ {anchor.replace('-', '.')}$", headings), anchor
     assert all(f"def {name}(" in tests for name in re.findall(r"`(test_\w+)`", text))
 
