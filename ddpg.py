@@ -126,7 +126,7 @@ class Args:
 PLAIN = dict(n_step=1, target_noise=0.0, saturation_weight=0.0, scale_rewards=False, layer_norm=False,
              anneal_lr_after=None)  # the later papers' additions, switched off
 MILLION = dict(total_timesteps=1_000_000, eval_every=20_000, learning_starts=25_000, hidden_sizes=(256, 256), n_step=1)
-LONG = dict(MILLION, n_step=2, tau=0.005, actor_lr=5e-4, critic_lr=1e-3, anneal_lr_after=400_000,
+LONG = dict(MILLION, tau=0.0025, target_noise=0.2, anneal_lr_after=400_000,  # with faster targets, Q runs away
             num_envs=4, train_every=100)  # in bursts, the envs and the updates each keep the CPU's cache
 PRESETS: dict[str, dict[str, Any]] = {
     "paper": dict(PLAIN, tau=0.001, actor_lr=1e-4, critic_lr=1e-3, weight_decay=0.01, hidden_sizes=(400, 300),
@@ -135,7 +135,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     "cleanrl": dict(PLAIN, **MILLION, actor_lr=3e-4, critic_lr=3e-4, batch_size=256, exploration_noise=0.1,
                     normalize_obs=False, tau=0.0025),  # CleanRL's DDPG, which moves targets by 0.005 half as often
     "long": LONG,
-    "td3": dict(LONG, num_critics=2, target_noise=0.2),
+    "td3": dict(LONG, num_critics=2, tau=0.005),
 }
 # fmt: on
 

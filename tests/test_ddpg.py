@@ -107,7 +107,7 @@ def test_updates_follow_the_ratio(ratio, num_envs, every):
 @pytest.mark.parametrize(("settings", "notes"), [({}, 0), ({"total_timesteps": 10**6}, 1), ({"preset": "long"}, 0)])
 def test_a_long_budget_changes_no_default_and_names_the_presets(settings, notes, capsys):
     result = ddpg.train(ddpg.Args(eval_episodes=1, eval_every=5, **settings), on_evaluation=lambda *_: True)
-    assert checkpoint(result["run_dir"])["args"]["n_step"] == (2 if "preset" in settings else 3)
+    assert checkpoint(result["run_dir"])["args"]["n_step"] == (1 if "preset" in settings else 3)
     assert sum("long" in x and "td3" in x for x in capsys.readouterr().err.splitlines()) == notes
 
 
