@@ -135,7 +135,8 @@ PRESETS: dict[str, dict[str, Any]] = {
     "cleanrl": dict(PLAIN, **MILLION, actor_lr=3e-4, critic_lr=3e-4, batch_size=256, exploration_noise=0.1,
                     normalize_obs=False, tau=0.0025),  # CleanRL's DDPG, which moves targets by 0.005 half as often
     "long": LONG,
-    "td3": dict(LONG, num_critics=2, utd_ratio=0.5, tau=0.01),  # twice the critics, so half the updates
+    "td3": dict(LONG, num_critics=2, utd_ratio=0.5, tau=0.01,  # twice the critics, so half the updates
+                gamma=0.995, n_step=3, noise_anneal_steps=500_000),  # a far horizon [7] sees a fall coming
 }
 # fmt: on
 
