@@ -197,6 +197,14 @@ class Agent(nn.Module):
             self.critics.parameters(), args.critic_lr, weight_decay=args.weight_decay, fused=True
         )
 
+    def replay(self, buffer: "ReplayBuffer", update_actor: bool) -> dict[str, Tensor]:
+        """Draws a batch of past transitions, and learns from it. Returns the metrics."""
+        rows, batch = buffer.sample()
+        metrics, td_error = self.update(batch, update_actor)
+        if self.args.prioritized:
+            buffer.set_priorities(rows, td_error)
+        return metrics
+
     def update(self, batch: Batch, update_actor: bool) -> tuple[dict[str, Tensor], Tensor]:
         """The update in [1], Algorithm 1. Returns the metrics and the TD errors [B]."""
         args, unit = self.args, self.reward_unit
@@ -310,11 +318,7 @@ def learn(args: Args, envs: VectorEnv, agent: Agent, buffer: "ReplayBuffer", run
             fade_rates(fade, agent.actor_optimizer, agent.critic_optimizer)
             agent.train()
             while updates < earned:
-                rows, batch = buffer.sample()
-                losses, td_error = agent.update(batch, update_actor=updates % args.policy_frequency == 0)
-                if args.prioritized:
-                    buffer.set_priorities(rows, td_error)
-                metrics |= losses
+                metrics |= agent.replay(buffer, update_actor=updates % args.policy_frequency == 0)
                 updates += 1
                 run.result["updates"] = updates
             agent.eval()
@@ -347,9 +351,8 @@ def train(args: Args, on_evaluation: Callable[[int, float], Any] | None = None) 
         parts = {"buffer": buffer}  # what a checkpoint holds beside the agent: anything that has a state_dict
         with open_run(args, agent, parts, args.total_timesteps, on_evaluation) as run:
             if args.compile:
-                compile_updates(agent)
+                compile_updates("replay", agent)
                 vars(agent).update(act=one_graph(agent.act), observe=one_graph(agent.observe))
-                vars(buffer).update(sample=one_graph(buffer.sample))
             learn(args, envs, agent, buffer, run)
             return run.finish()
 
@@ -1004,13 +1007,15 @@ def one_graph(function: Callable[..., Any], variants: int = 8) -> Callable[..., 
     os.environ["TENSORIFY_PYTHON_SCALARS"] = "0"  # or torch 2.13 silently drops writes to a float64 scalar
     torch._dynamo.config.specialize_float = True  # which the line above needs: a Python float is always a constant
     options: Any = {"fallback_random": True, "size_asserts": False}  # the first keeps the plain random numbers
+    options["cpp_wrapper"] = not torch.cuda.is_initialized()  # C++ calls the kernels too; untried on a GPU
+    options["cpp.use_decompose_tanh"] = True  # by way of exp: quicker, and within 2e-7
     limits: Any = {"recompile_limit": variants, "isolate_recompiles": True}  # an earlier run's graphs do not count
     return torch.compile(function, fullgraph=True, options=options, **limits)
 
 
-def compile_updates(*owners: Any) -> None:
-    """Makes each owner's `update` one graph. Only while that runs, a TraceableAdam stands in for each Adam."""
-    graph = one_graph(type(owners[0]).update, variants=8 * len(owners))
+def compile_updates(method: str, *owners: Any) -> None:
+    """Makes each owner's method one graph. Only while that runs, a TraceableAdam stands in for each Adam."""
+    graph = one_graph(getattr(type(owners[0]), method), variants=8 * len(owners))
 
     def update(owner: Any, adams: dict[str, TraceableAdam], *inputs: Any, **options: Any) -> Any:
         vars(owner).update({name: x.with_new_settings() for name, x in adams.items()})
@@ -1021,7 +1026,7 @@ def compile_updates(*owners: Any) -> None:
 
     for owner in owners:
         adams = {name: x for name, x in vars(owner).items() if type(x) in (torch.optim.Adam, torch.optim.AdamW)}
-        owner.update = partial(update, owner, {name: TraceableAdam(x) for name, x in adams.items()})
+        setattr(owner, method, partial(update, owner, {name: TraceableAdam(x) for name, x in adams.items()}))
 
 
 class TraceableAdam:

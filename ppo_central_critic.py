@@ -408,7 +408,7 @@ def train(args: Args, on_evaluation: Callable[[int, float], Any] | None = None) 
             copy_weights(args.init_from, agent)
         with open_run(args, agent, {}, iterations * rollout_size, on_evaluation) as run:
             if args.compile:
-                compile_updates(*agent.learners)
+                compile_updates("update", *agent.learners)
                 vars(agent).update(act_together=one_graph(agent.act_together))
             learn(args, envs, agent, run)
             result = run.finish()
@@ -529,7 +529,7 @@ def minibatches(size: int, args: Args, device: torch.device) -> Iterator[Tensor]
 def clip_gradient(module: nn.Module, max_norm: float) -> None:
     """As nn.utils.clip_grad_norm_, whose overhead at these sizes is more than Adam's whole step."""
     gradients = [x.grad for x in module.parameters() if x.grad is not None]
-    norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients)))
+    norm = nn.utils.parameters_to_vector(gradients).norm()
     torch._foreach_div_(gradients, ((norm + 1e-6) / max_norm).clamp(min=1))
 
 
@@ -1248,13 +1248,15 @@ def one_graph(function: Callable[..., Any], variants: int = 8) -> Callable[..., 
     os.environ["TENSORIFY_PYTHON_SCALARS"] = "0"  # or torch 2.13 silently drops writes to a float64 scalar
     torch._dynamo.config.specialize_float = True  # which the line above needs: a Python float is always a constant
     options: Any = {"fallback_random": True, "size_asserts": False}  # the first keeps the plain random numbers
+    options["cpp_wrapper"] = not torch.cuda.is_initialized()  # C++ calls the kernels too; untried on a GPU
+    options["cpp.use_decompose_tanh"] = True  # by way of exp: quicker, and within 2e-7
     limits: Any = {"recompile_limit": variants, "isolate_recompiles": True}  # an earlier run's graphs do not count
     return torch.compile(function, fullgraph=True, options=options, **limits)
 
 
-def compile_updates(*owners: Any) -> None:
-    """Makes each owner's `update` one graph. Only while that runs, a TraceableAdam stands in for each Adam."""
-    graph = one_graph(type(owners[0]).update, variants=8 * len(owners))
+def compile_updates(method: str, *owners: Any) -> None:
+    """Makes each owner's method one graph. Only while that runs, a TraceableAdam stands in for each Adam."""
+    graph = one_graph(getattr(type(owners[0]), method), variants=8 * len(owners))
 
     def update(owner: Any, adams: dict[str, TraceableAdam], *inputs: Any, **options: Any) -> Any:
         vars(owner).update({name: x.with_new_settings() for name, x in adams.items()})
@@ -1265,7 +1267,7 @@ def compile_updates(*owners: Any) -> None:
 
     for owner in owners:
         adams = {name: x for name, x in vars(owner).items() if type(x) in (torch.optim.Adam, torch.optim.AdamW)}
-        owner.update = partial(update, owner, {name: TraceableAdam(x) for name, x in adams.items()})
+        setattr(owner, method, partial(update, owner, {name: TraceableAdam(x) for name, x in adams.items()}))
 
 
 class TraceableAdam:

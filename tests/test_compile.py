@@ -42,7 +42,7 @@ def layout(run_dir):
     return list(saved["parts"]["agent"]), sorted(saved["numbers"]), groups
 
 
-@pytest.mark.parametrize(("script", "graphs"), [(ddpg, 5), (cql, 3), (ppo, 2), (central, 2)])
+@pytest.mark.parametrize(("script", "graphs"), [(ddpg, 4), (cql, 3), (ppo, 2), (central, 2)])
 def test_a_compiled_run_is_the_plain_one_and_resumes_as_one(script, graphs, backend, monkeypatch):
     backend("aot_eager")
     add_link(monkeypatch, lambda x: OneCycleLR(x, 1e-2, total_steps=9))  # in ppo_lr_schedule, it moves the momentum
@@ -116,7 +116,7 @@ def test_a_researchers_change_works_or_fails_loudly(change, works, backend, monk
     def total(compiled):
         agent = ppo.Agent(ppo.Args(**TINY), {"obs_size": 1, "counts": 2, "start": 0, "dtype": "int64"})
         if compiled:
-            ppo.compile_updates(agent)
+            ppo.compile_updates("update", agent)
         for _ in range(12):
             agent.update()
         return agent.total.item()
