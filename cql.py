@@ -23,6 +23,7 @@ actions. `Agent.update` and `learn` are the algorithm. An env, if there is one, 
 [8] Naik et al. 2024, reward centring, https://arxiv.org/abs/2405.09999
 [9] Andrychowicz et al. 2017, HER, https://arxiv.org/abs/1707.01495, whose code clips targets to the possible returns
 [10] Wiewiora 2003, shaping by a potential only shifts Q, https://arxiv.org/abs/1106.5267
+[11] Hu et al. 2022, the discount factor in offline RL, https://arxiv.org/abs/2206.03383
 
 Shapes: B batch, K steps of a return, P rows in the penalty, S sampled actions, R dataset rows, O observation, A action;
 a leading 2 is the twin critics. Actions lie in [-1, 1] until `to_env_units`. alpha and tau are those of [2].
@@ -93,7 +94,7 @@ class Args(metaclass=WithPresets):
     bc_updates: int = 0  # first updates in which the actor only clones the data, as in the code of [1]
     bc_weight: float = 0.1  # weight of cloning beside Q in the actor's loss [6]; 0 in [1]
     relative_bc: bool = False  # multiply bc_weight by the mean |Q| [4], so that Q does not outgrow the cloning
-    gamma: float = 0.99  # discount factor
+    gamma: float = 0.95  # discount factor; offline, a nearer horizon adds up fewer of the critic's errors [11]
     n_step: int = 2  # steps of the data in a target [3]; 1 in [1]
     peng_lambda: float = 0.7  # how far a target trusts the data's next step over the critic [3]
     tau: float = 0.02  # how far each update moves the targets
@@ -153,7 +154,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     "paper": dict(cql_weight=10.0, cql_temperature=1.0, cql_actions=10, cql_rows=256, bc_weight=0.0, n_step=1,
                   tau=0.005, actor_lr=3e-5, critic_lr=3e-4, alpha_lr=3e-5, momentum=0.9, anneal_lr="none",
                   batch_size=256, hidden_sizes=(256, 256, 256), layer_norm=False, scale_rewards=False, stop_iters=1_000,
-                  eval_every=10, center_rewards=False, clip_targets=False,
+                  eval_every=10, center_rewards=False, clip_targets=False, gamma=0.99,
                   target_entropy=None),  # the code of [1], with CORL's settings
     "locomotion": dict(cql_weight=0.4, cql_temperature=0.04, bc_weight=0.01, relative_bc=True, n_step=5,
                        peng_lambda=0.9, hidden_sizes=(256, 256), critic_sizes=(128, 128), actor_decay=0.1,
@@ -419,11 +420,11 @@ def set_scales(agent: Agent, obs: Tensor, reward: Tensor, terminated: Tensor) ->
         share_paid = 1 - args.gamma * ~terminated
         agent.q_offset.copy_(reward.double().mean() / share_paid.double().mean().clamp(min=1e-6))
 
-    # The unit spans most rewards: five deviations of centred ones, or else a large one. A rare goal counts in both.
+    # The unit is 1.5 standard deviations of centred rewards, or else a large reward. A rare goal counts in both.
     unit = 1.0
     deviation = float(agent.centered(reward, terminated).double().std(correction=0))
     if args.scale_rewards and args.center_rewards and deviation > 0:
-        unit = 5 * deviation
+        unit = 1.5 * deviation
     elif args.scale_rewards and reward.any():
         unit = max(deviation, float(np.quantile(reward[reward != 0].abs().cpu().numpy(), 0.99)))
     agent.reward_unit.fill_(args.conservatism * unit)  # smaller rewards leave more say to the term and to cloning
