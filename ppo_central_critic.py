@@ -769,13 +769,13 @@ def describe_actions(space: gym.Space) -> dict[str, Any]:
         return {"counts": counts.tolist(), "start": space.start.tolist(), "dtype": np.dtype(space.dtype).name}
     cure = "wrap it in make_env as Discrete, MultiDiscrete or a float Box"
     if isinstance(space, gym.spaces.Tuple):
-        cure += "; if it has a part for each agent, use the adapter in docs/ppo_central_critic.md"
+        cure += "; if it has a part for each agent, use the adapter in docs/envs.md"
     raise BadInput(f"unsupported action space {space}: {cure}")
 
 
 ENV_IDS = (
     "--env-id is a module with parallel_env (MPE: pip install mpe2), module:callable or a PettingZoo id. For one agent,"
-    " use ppo_lr_schedule.py; for a Gymnasium env of several, the adapter in docs/ppo_central_critic.md"
+    " use ppo_lr_schedule.py; for a Gymnasium env of several, the adapter in docs/envs.md"
 )
 
 

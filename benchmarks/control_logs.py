@@ -27,7 +27,6 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 import cql
 
 NEORL2 = {"DMSD": (30.6, 849.51), "SafetyHalfCheetah": (-283.0, 2507.0)}  # the returns that score 0 and 100
-PLANT_STEPS = 288  # in an episode of evaluation
 D4RL_NAMES = {
     "obs": "observations",
     "action": "actions",
@@ -54,9 +53,7 @@ class Options:
 
 
 def make_env(task: str) -> Any:
-    if task in NEORL2:
-        return gym.make(f"neorl2:{task}")
-    return gym.wrappers.TimeLimit(PLANTS[task](), PLANT_STEPS)
+    return gym.make(f"neorl2:{task}" if task in NEORL2 else f"{task}-v0")
 
 
 def make_log(task: str, options: Options) -> dict[str, np.ndarray]:
@@ -101,10 +98,8 @@ def train_and_score(task: str, run_dir: Path, settings: dict[str, Any], episodes
 
     env = make_env(task)
     low, high = tuple(env.action_space.low.tolist()), tuple(env.action_space.high.tolist())
-    place: dict[str, Any] = {
-        "run_dir": str(run_dir),
-        "resume": str(run_dir),
-    }  # which starts the run, or goes on with it
+    # With both, the run starts, or goes on if it was stopped.
+    place: dict[str, Any] = {"run_dir": str(run_dir), "resume": str(run_dir)}
     result = cql.train(cql.Args(action_low=low, action_high=high, **place, **settings))
     result["score"] = as_score(task, mean_return(env, cql.load(run_dir).predict, episodes))
 

@@ -1,8 +1,12 @@
 """Small simulated plants, each with the controller that logs it. control_logs.py trains CQL on their logs.
 
-They differ in what makes a log hard: little noise, a hidden state, a delay, trips, or a controller with little to mend.
+    python benchmarks/plants.py tank
+
+writes tank.npz. From the checkout's root, `--env-id benchmarks.plants:tank-v0` then names the plant as an env.
+The plants differ in what makes a log hard: little noise, a hidden state, a delay, trips, or little to mend.
 """
 
+import sys
 from collections import deque
 from typing import Any
 
@@ -261,6 +265,10 @@ class Servo(Plant):
 TUNED_ON = {"tank": Tank, "zone": Zone, "level": Level, "reactor": Reactor}
 HELD_OUT = {"cold_store": ColdStore, "mixer": Mixer, "dryer": Dryer, "servo": Servo}  # no default was chosen on these
 PLANTS: dict[str, type[Plant]] = {**TUNED_ON, **HELD_OUT}
+EPISODE_STEPS = 288  # a plant runs for ever, so its env has a time limit
+
+for name, plant_class in PLANTS.items():
+    gym.register(f"{name}-v0", plant_class, max_episode_steps=EPISODE_STEPS)
 
 
 def record(plant: Plant, seed: int = 0) -> dict[str, np.ndarray]:
@@ -276,3 +284,14 @@ def record(plant: Plant, seed: int = 0) -> dict[str, np.ndarray]:
         obs = plant.reset()[0] if terminated else next_obs
     names = "observations", "actions", "rewards", "next_observations", "terminals", "timeouts"
     return {name: np.array(column) for name, column in zip(names, zip(*rows, strict=True), strict=True)}
+
+
+def main() -> None:
+    if len(sys.argv) != 2 or sys.argv[1] not in PLANTS:
+        sys.exit(f"usage: plants.py {{{','.join(PLANTS)}}}")
+    log: dict[str, Any] = record(PLANTS[sys.argv[1]]())
+    np.savez(f"{sys.argv[1]}.npz", **log)
+
+
+if __name__ == "__main__":
+    main()

@@ -397,7 +397,7 @@ BAD = {
     "next_observations has 1 numbers in a row, not 2": lambda: write_npz(ARRAYS | {"observations": np.ones((6, 2))}),
     "only copies": lambda: write_npz(ARRAYS | {"next_observations": OBS}),
     "column actions, row 3: far outside": lambda: write_npz(ARRAYS | {"actions": OBS}),
-    "version 2: docs/cql.md": lambda: write_hdf5({"num_episodes": 1}),
+    "version 2: docs/datasets.md": lambda: write_hdf5({"num_episodes": 1}),
     "output_write_episodes=False": lambda: write_parquet([{"item": b"x"}]),
     "refusing to unpickle": lambda: write_lines([BATCH | {"obs": pack(Trap())}]),
     "refusing the dtype O": lambda: write_lines([BATCH | {"obs": pack(OBS.astype(object))}]),

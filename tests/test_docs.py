@@ -91,7 +91,7 @@ def test_the_readme_counts_lines_rightly(script):
 
 
 def test_the_adapter_for_a_gymnasium_env_of_several_agents():
-    page = blocks(ROOT / "docs/ppo_central_critic.md", "python")
+    page = blocks(ROOT / "docs/envs.md", "python")
     Path("gym_team.py").write_text(next(text for _, text in page if text.startswith("# gym_team.py")))
     result = train(ppo_central_critic, 5, env_id="gym_team:GymTeam", env_kwargs={"id": "probe_envs:Foraging-v0"})
     assert result["agent_returns"] == {"0": 1, "1": 2}
@@ -102,7 +102,7 @@ def test_the_d3rlpy_recipe(real):
     if real and not SHARED_DATA.exists():
         pytest.skip("needs the sample datasets")
     shutil.copy(SHARED_DATA / "d3rlpy/d3rlpy_v2_pendulum.h5", "dump.h5") if real else write_d3rlpy_dump()
-    exec(next(text for _, text in blocks(ROOT / "docs/cql.md", "python") if "dump.h5" in text), {})
+    exec(next(text for _, text in blocks(ROOT / "docs/datasets.md", "python") if "dump.h5" in text), {})
     summary = cql.train(cql.Args(dataset="dump.npz", inspect=True))
     close(list(summary.values()), [2388, 12, -1288.41] if real else [5, 2, 3], 0.006)
 

@@ -144,7 +144,7 @@ def test_the_stop_reward_looks_at_sampled_training_episodes():
         ({"env_id": "mpe2.simple_spread_v4:env"}, "turn-based.*parallel_env"),
         ({"env_id": "CartPole-v1"}, "ppo_lr_schedule.py"),
         ({"env_id": "probe_envs:Probe"}, "ppo_lr_schedule.py"),
-        ({"env_id": "probe_envs:Foraging-v0"}, "adapter in docs/ppo_central_critic.md"),
+        ({"env_id": "probe_envs:Foraging-v0"}, "adapter in docs/envs.md"),
         ({"env_id": "probe_envs:Masked", "env_kwargs": '{"where": "obs"}'}, "action masks.*docs"),
         ({"env_id": "probe_envs:Masked", "env_kwargs": '{"where": "info"}'}, "action masks.*docs"),
         ({"env_id": "probe_envs:Unlike", "share_parameters": True}, "equal spaces: drop it"),

@@ -73,7 +73,7 @@ def test_a_large_observation_that_moves_far_is_taken(script):
 
 
 def test_a_gymnasium_env_of_several_agents_leads_to_the_adapter():
-    with pytest.raises(ppo.BadInput, match="adapter in docs/ppo_central_critic.md"):
+    with pytest.raises(ppo.BadInput, match="adapter in docs/envs.md"):
         train(ppo, **probe(ppo, "Foraging"))
 
 

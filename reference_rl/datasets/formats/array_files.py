@@ -15,7 +15,7 @@ from ..table import About, Chunk
 def chunks(path: Path) -> Iterator[Chunk]:
     with explained(Exception, f"cannot read {path}"):
         arrays = from_npz(path) if path.suffix.lower() == ".npz" else from_hdf5(path)
-        require("num_episodes" not in arrays, "this is d3rlpy's version 2: docs/cql.md has a recipe that converts it")
+        require("num_episodes" not in arrays, "this is d3rlpy's version 2: docs/datasets.md shows how to convert it")
         require(not np.any(arrays.get("discrete_action", False)), DISCRETE)
         if {"indices", "rews", "terminal"} <= arrays.keys():
             arrays = from_imitation(arrays)
