@@ -11,6 +11,11 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("exercises") and item.config.option.markexpr != "exercises":
+        pytest.skip("takes minutes: run pytest -m exercises")
+
+
 def pytest_collection_finish():
     gc.freeze()  # or every full collection walks all that torch and the peers imported
 
