@@ -90,6 +90,12 @@ def test_the_readme_counts_lines_rightly(script):
     assert re.search(row, (ROOT / "README.md").read_text())
 
 
+def test_the_readme_quotes_the_script():
+    ((_, quoted),) = blocks(ROOT / "README.md", "py")
+    lines = [line.strip() for line in Path(ddpg.__file__).read_text().splitlines()]
+    assert "\n".join(line.strip() for line in quoted.splitlines()) in "\n".join(lines)
+
+
 def test_the_adapter_for_a_gymnasium_env_of_several_agents():
     page = blocks(ROOT / "docs/envs.md", "python")
     Path("gym_team.py").write_text(next(text for _, text in page if text.startswith("# gym_team.py")))

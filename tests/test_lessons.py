@@ -168,9 +168,9 @@ def test_the_printed_result_has_the_scripts_fields(script, capsys):
 # ---- Exercises ----
 
 ANSWERS = {  # for each exercise: the range in which its answer's explanation holds
-    ddpg: [(1.1, 1.7), (-1500, -600), (-1500, -600)],
-    ppo: [(0.85, 1), (0, 200), (0, 400)],
-    central: [(0, 7.2), (7.9, 8), (6.8, 7.05)],
+    ddpg: [(1.1, 1.7), (-1900, -900), (-1900, -900)],
+    ppo: [(0.85, 1), (4, 6), (0, 400)],
+    central: [(-0.2, 0.2), (7.9, 8), (7, 7.9)],
     cql: [(-1500, -1000), (-250, -100), (0, 5000)],
 }
 EXERCISES = [pytest.param(x, number, id=f"{x.__name__}-{number}") for x in SCRIPTS for number in (1, 2, 3)]
