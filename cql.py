@@ -21,7 +21,7 @@ actions. `Agent.update` and `learn` are the algorithm. An env, if there is one, 
 [6] Park et al. 2024, cloning by log-likelihood beside Q, https://arxiv.org/abs/2406.09329
 [7] Tarasov et al. 2024, regularising the actor offline, https://arxiv.org/abs/2409.07606
 [8] Naik et al. 2024, reward centring, https://arxiv.org/abs/2405.09999
-[9] Seno and Imai 2022, d3rlpy, https://arxiv.org/abs/2111.03788, whose CQL has greedy targets
+[9] Andrychowicz et al. 2017, HER, https://arxiv.org/abs/1707.01495, whose code clips targets to the possible returns
 [10] Wiewiora 2003, shaping by a potential only shifts Q, https://arxiv.org/abs/1106.5267
 [11] Hu et al. 2022, the discount factor in offline RL, https://arxiv.org/abs/2206.03383
 
@@ -86,13 +86,13 @@ class Args(metaclass=WithPresets):
 
     preset: Literal["quick", "paper", "locomotion", "clone"] = "quick"  # a set of defaults; typed flags still win
     conservatism: float = 1.0  # the dial: more stays nearer to the data, less trusts the critic to improve on it
-    cql_weight: float = 0.7  # weight of the conservative term, which is alpha in [1]; 0 switches it off
-    cql_temperature: float = 0.6  # the softness of the term's maximum, and alpha's first value
+    cql_weight: float = 0.4  # weight of the conservative term, which is alpha in [1]; 0 switches it off
+    cql_temperature: float = 0.4  # the softness of the term's maximum, and alpha's first value
     cql_actions: int = 2  # actions from each of the term's three proposals
     cql_rows: int = 64  # rows of a batch that estimate the term
     lagrange_target: float | None = None  # tune a multiplier on the weight, to hold the term at this: tau in [1]
     bc_updates: int = 0  # first updates in which the actor only clones the data, as in the code of [1]
-    bc_weight: float = 0.03  # weight of cloning beside Q in the actor's loss [6]; 0 in [1]
+    bc_weight: float = 0.1  # weight of cloning beside Q in the actor's loss [6]; 0 in [1]
     relative_bc: bool = False  # multiply bc_weight by the mean |Q| [4], so that Q does not outgrow the cloning
     gamma: float = 0.95  # discount factor; offline, a nearer horizon adds up fewer of the critic's errors [11]
     n_step: int = 2  # steps of the data in a target [3]; 1 in [1]
@@ -111,7 +111,7 @@ class Args(metaclass=WithPresets):
     normalize_obs: bool = True  # standardise observations by the data's statistics [4]
     center_rewards: bool = True  # take off the rewards' mean [8], so that a constant in them hides nothing
     scale_rewards: bool = True  # count rewards in units of their spread, so that the weights suit any data
-    greedy_targets: bool = True  # the target takes the policy's greedy action [9], and not a sample as in [1]
+    clip_targets: bool = True  # keep the next step's Q within the returns that the rewards allow [9]
     batch_size: int = 128  # transitions in an update
     updates_per_iter: int = 1_000  # updates in an iteration
 
@@ -154,11 +154,11 @@ PRESETS: dict[str, dict[str, Any]] = {
     "paper": dict(cql_weight=10.0, cql_temperature=1.0, cql_actions=10, cql_rows=256, bc_weight=0.0, n_step=1,
                   tau=0.005, actor_lr=3e-5, critic_lr=3e-4, alpha_lr=3e-5, momentum=0.9, anneal_lr="none",
                   batch_size=256, hidden_sizes=(256, 256, 256), layer_norm=False, scale_rewards=False, stop_iters=1_000,
-                  eval_every=10, center_rewards=False, greedy_targets=False, gamma=0.99,
+                  eval_every=10, center_rewards=False, clip_targets=False, gamma=0.99,
                   target_entropy=None),  # the code of [1], with CORL's settings
     "locomotion": dict(cql_weight=0.4, cql_temperature=0.04, bc_weight=0.01, relative_bc=True, n_step=5,
                        peng_lambda=0.9, hidden_sizes=(256, 256), critic_sizes=(128, 128), actor_decay=0.1,
-                       center_rewards=False, greedy_targets=False, target_entropy=None,
+                       center_rewards=False, clip_targets=False, target_entropy=None,
                        eval_every=10, gamma=0.999),  # at 0.99, a fall costs too little to be avoided
     "clone": dict(bc_updates=10**15, cql_weight=0.0, cql_rows=1, n_step=1, critic_sizes=(1,),  # the critics go unused
                   cql_temperature=0.12, target_entropy=None),  # alpha's first value and its aim
@@ -250,11 +250,11 @@ class Agent(nn.Module):
         # The target: y = r + gamma * min(Q1', Q2')(s', a'), where a' is the policy's. [1] drops SAC's entropy here.
         with torch.no_grad():
             next_mean, next_log_std = self.actor(next_obs)
-            if args.greedy_targets:  # a sample may miss narrow data, and what the term takes from Q there would add up
-                next_action = next_mean.tanh()
-            else:
-                next_action, _ = tanh_gaussian(next_mean, next_log_std, torch.randn_like(next_mean))
+            next_action, _ = tanh_gaussian(next_mean, next_log_std, torch.randn_like(next_mean))
             next_q = self.target_critic(next_obs, next_action).amin(dim=0)  # [K, B]
+            if args.clip_targets:  # what the term takes from Q would else add up along an endless episode [9]
+                low, high = (self.q_range - self.q_offset) / self.reward_unit
+                next_q = next_q.clamp(low, high)
             reward = self.centered(batch.reward, batch.terminated) / self.reward_unit
             y = next_q[-1]
             for k in reversed(range(args.n_step)):  # with K > 1, the next step's own y takes a share lambda of Q' [3]
@@ -420,11 +420,11 @@ def set_scales(agent: Agent, obs: Tensor, reward: Tensor, terminated: Tensor) ->
         share_paid = 1 - args.gamma * ~terminated
         agent.q_offset.copy_(reward.double().mean() / share_paid.double().mean().clamp(min=1e-6))
 
-    # The unit is the standard deviation of centred rewards, or else a large reward. A rare goal counts in both.
+    # The unit is 1.5 standard deviations of centred rewards, or else a large reward. A rare goal counts in both.
     unit = 1.0
     deviation = float(agent.centered(reward, terminated).double().std(correction=0))
     if args.scale_rewards and args.center_rewards and deviation > 0:
-        unit = deviation
+        unit = 1.5 * deviation
     elif args.scale_rewards and reward.any():
         unit = max(deviation, float(np.quantile(reward[reward != 0].abs().cpu().numpy(), 0.99)))
     agent.reward_unit.fill_(args.conservatism * unit)  # smaller rewards leave more say to the term and to cloning
@@ -1022,7 +1022,7 @@ def update_old_checkpoint(saved: dict[str, Any]) -> None:
     for part in saved["parts"].values():
         for group in part.get("param_groups", []):
             group["lr"] = group.get("initial_lr", group["lr"])
-    saved["args"] |= {"conservatism": 1.0, "center_rewards": False, "greedy_targets": False}  # it had none of these
+    saved["args"] |= {"conservatism": 1.0, "center_rewards": False, "clip_targets": False}  # it had none of these
     saved["parts"]["agent"]["q_offset"] = torch.zeros(())
 
 

@@ -262,8 +262,50 @@ class Servo(Plant):
         return [5.9 * (self.target - self.position) - 3.1 * self.speed]
 
 
-TUNED_ON = {"tank": Tank, "zone": Zone, "level": Level, "reactor": Reactor}
-HELD_OUT = {"cold_store": ColdStore, "mixer": Mixer, "dryer": Dryer, "servo": Servo}  # no default was chosen on these
+class Kiln(Plant):
+    """A kiln that takes a hundred steps to answer its burner, whose fuel is paid for at once."""
+
+    low, high, noise = (0,), (100,), 2.0
+
+    def start(self) -> None:
+        self.temp = self.np_random.uniform(880, 920)
+        self.load = 1.0
+
+    def observe(self) -> list[float]:
+        return [self.temp, self.load]
+
+    def advance(self, action: list[float]) -> float:
+        self.temp += 0.01 * (18 * action[0] - self.load * self.temp) + 0.1 * self.np_random.normal()
+        self.load = self.drift(self.load, 1, 0.01, 0.01)
+        return -0.02 * action[0] - 0.002 * (self.temp - 900) ** 2
+
+    def control(self) -> list[float]:
+        return [50 + 0.3 * (900 - self.temp)]
+
+
+class Pumps(Plant):
+    """A reservoir with a wandering demand. Its controller runs none, one or both of two pumps, with no noise."""
+
+    low, high, noise = (0,), (2,), 0.0
+
+    def start(self) -> None:
+        self.level = self.np_random.uniform(3, 5)
+        self.demand = 1.0
+
+    def observe(self) -> list[float]:
+        return [self.level, self.demand]
+
+    def advance(self, action: list[float]) -> float:
+        self.level = float(np.clip(self.level + 0.1 * (action[0] - self.demand), 0, 8))
+        self.demand = max(0, self.drift(self.demand, 1, 0.03, 0.1))
+        return -0.1 * action[0] ** 2 - 0.2 * (self.level - 4) ** 2
+
+    def control(self) -> list[float]:
+        return [float(self.level < 4.5) + float(self.level < 3.5)]
+
+
+TUNED_ON = {"tank": Tank, "zone": Zone, "level": Level, "reactor": Reactor, "cold_store": ColdStore, "servo": Servo}
+HELD_OUT = {"mixer": Mixer, "dryer": Dryer, "kiln": Kiln, "pumps": Pumps}  # no default was chosen on these
 PLANTS: dict[str, type[Plant]] = {**TUNED_ON, **HELD_OUT}
 EPISODE_STEPS = 288  # a plant runs for ever, so its env has a time limit
 

@@ -105,9 +105,7 @@ def test_the_penalty_lowers_q_away_from_the_data():
     assert gaps[0] == pytest.approx(-1, abs=0.25) and gaps[0] + 0.2 < gaps[1] < gaps[2] - 0.5
 
 
-@pytest.mark.parametrize(
-    "settings", [{"bc_weight": 0.0}, {"cql_weight": 0.0, "bc_weight": 0.3}, {"bc_updates": 10**6}], ids=str
-)
+@pytest.mark.parametrize("settings", [{"bc_weight": 0.0}, {"cql_weight": 0.0}, {"bc_updates": 10**6}], ids=str)
 def test_the_policy_stays_near_the_data_in_the_envs_units(settings):
     data = bandit(np.append(np.random.default_rng(0).normal(70, 2, 500), [0, 100, 100.00001]))
     result = train(cql, 8, dataset=data, action_low=(0,), action_high=(100,), **settings, **QUICK)

@@ -70,7 +70,7 @@ def test_a_tiny_cost_does_not_set_the_unit_of_uncentred_rewards():
 @pytest.mark.parametrize("reward", [0.0, 18.3])
 def test_equal_rewards_have_their_true_value(reward):
     result, _ = train(write_log(np.full(ROWS, reward)), 40)
-    assert result["q_data"] == pytest.approx(20 * reward, rel=0.025, abs=0.5)
+    assert result["q_data"] == pytest.approx(20 * reward, rel=0.01, abs=0.3)
     assert not result["diverged"]
 
 
@@ -86,13 +86,13 @@ def test_less_conservatism_moves_further_from_the_data():
     assert clone == pytest.approx(0, abs=0.05)
 
 
-@pytest.mark.parametrize("greedy_targets", [True, False])
-def test_greedy_targets_keep_the_term_from_dragging_q_below_all_returns(greedy_targets):
-    """The data has one action, and the policy is held wide. So a sample meets a Q that the term has pushed down."""
+@pytest.mark.parametrize("clip_targets", [True, False])
+def test_clipping_keeps_the_term_from_dragging_q_below_all_returns(clip_targets):
+    """The data has one action, and the policy is held wide. So every target is a Q that the term has pushed down."""
     log = write_log(1.0 * (OBS[:, 0] > 0.9), actions=np.zeros((ROWS, 1)))
-    wide = {"cql_temperature": 1.0, "target_entropy": -0.5, "alpha_lr": 0.02, "bc_weight": 1.0}
-    result, _ = train(log, 200, greedy_targets=greedy_targets, actor_lr=3e-3, critic_lr=0.01, tau=1.0, n_step=1, **wide)
-    assert result["diverged"] != greedy_targets, result
+    dragging = {"cql_weight": 1.0, "cql_temperature": 0.5, "actor_lr": 0.0, "critic_lr": 0.02, "tau": 1.0, "n_step": 1}
+    result, _ = train(log, 150, clip_targets=clip_targets, **dragging)
+    assert (result["q_data"] > -1) == clip_targets, result  # no return is below 0
 
 
 @pytest.mark.parametrize("error", [-1e4, 1e4])

@@ -171,7 +171,7 @@ TESTED_ELSEWHERE = (  # they change something other than the weights, or need an
     "env_id env_kwargs subprocess_envs stop_reward as_test eval_every eval_episodes cuda threads exp_name run_dir "
     "resume eval_only checkpoint_seconds capture_video track wandb_project_name wandb_entity dataset action_low "
     "action_high action_units inspect init_from columns preset eval_sampled compile obs_names action_names "
-    "greedy_targets"
+    "clip_targets"
 )
 
 

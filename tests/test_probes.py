@@ -17,7 +17,7 @@ LEARN = {  # enough to solve a problem of one or two states
     ppo_central_critic: {"units": 50, "anneal_lr": "linear", "num_minibatches": 1, "learning_rate": 1e-2},
     ppo_lr_schedule: {"units": 50, "anneal_lr": "linear", "num_minibatches": 1, "learning_rate": 1e-2},
 }
-LEARN[cql] |= {"center_rewards": False}  # which would give a constant's value without learning
+LEARN[cql] |= {"center_rewards": False, "clip_targets": False}  # which would give a constant's value without learning
 
 BRIEF = {ddpg: {"learning_starts": 70}, cql: {"updates_per_iter": 3}}
 

@@ -53,7 +53,8 @@ CQL = Family(
         "anneal_lr": "linear",
         "cql_weight": 0.0,  # this and the next are there to bias what is learnt, which would hide the known answers
         "bc_weight": 0.0,
-        "center_rewards": False,  # centring gives a constant reward's value without any learning
+        "center_rewards": False,  # this and the next give a constant reward's value without any learning
+        "clip_targets": False,
     },
     fixed={"updates_per_iter": 40, "random_steps": 1000, "dataset": ()},
     rounds=10,
