@@ -105,6 +105,7 @@ class Args(metaclass=WithPresets):
     actor_decay: float = 0.0  # AdamW's weight decay, against an actor that learns a small dataset's noise [7]
     anneal_lr: Literal["none", "linear"] = "linear"  # bring the rates to 0 at the budget's end
     target_entropy: float | None = -2.5  # the entropy that alpha aims at; None is minus the action size, as in [2]
+    min_log_std: float = -3.8  # the narrowest policy; narrower than target_entropy, alpha soars on noiseless data
     hidden_sizes: tuple[int, ...] = (64, 64)  # widths of all networks
     critic_sizes: tuple[int, ...] | None = None  # other widths for the critics, which are most of the cost
     layer_norm: bool = True  # LayerNorm in the critics [5]
@@ -154,11 +155,11 @@ PRESETS: dict[str, dict[str, Any]] = {
     "paper": dict(cql_weight=10.0, cql_temperature=1.0, cql_actions=10, cql_rows=256, bc_weight=0.0, n_step=1,
                   tau=0.005, actor_lr=3e-5, critic_lr=3e-4, alpha_lr=3e-5, momentum=0.9, anneal_lr="none",
                   batch_size=256, hidden_sizes=(256, 256, 256), layer_norm=False, scale_rewards=False, stop_iters=1_000,
-                  eval_every=10, center_rewards=False, clip_targets=False, gamma=0.99,
+                  eval_every=10, center_rewards=False, clip_targets=False, gamma=0.99, min_log_std=-5.0,
                   target_entropy=None),  # the code of [1], with CORL's settings
     "locomotion": dict(cql_weight=0.4, cql_temperature=0.04, bc_weight=0.01, relative_bc=True, n_step=5,
                        peng_lambda=0.9, hidden_sizes=(256, 256), critic_sizes=(128, 128), actor_decay=0.1,
-                       center_rewards=False, clip_targets=False, target_entropy=None,
+                       center_rewards=False, clip_targets=False, target_entropy=None, min_log_std=-5.0,
                        eval_every=10, gamma=0.999),  # at 0.99, a fall costs too little to be avoided
     "clone": dict(bc_updates=10**15, cql_weight=0.0, cql_rows=1, n_step=1, critic_sizes=(1,),  # the critics go unused
                   cql_temperature=0.12, target_entropy=None),  # alpha's first value and its aim
@@ -182,11 +183,12 @@ class Actor(nn.Module):
     def __init__(self, obs_size: int, action_size: int, args: Args) -> None:
         super().__init__()
         self.net = mlp(obs_size, args.hidden_sizes, 2 * action_size)
+        self.min_log_std = args.min_log_std
 
     def forward(self, obs: Tensor) -> tuple[Tensor, Tensor]:  # [..., O] -> mean and log_std before the tanh, [..., A]
         output = self.net(obs.flatten(end_dim=-2))  # as [rows, O], which layers such as batch norm expect
         mean, log_std = output.view(*obs.shape[:-1], output.shape[-1]).chunk(2, dim=-1)
-        return mean, log_std.clamp(-5, 2)  # as in the code of [1]
+        return mean, log_std.clamp(self.min_log_std, 2)  # from -5 in the code of [1]
 
 
 class TwinCritic(nn.Module):
@@ -1001,6 +1003,7 @@ FREE_ON_RESUME |= {"capture_video", "track", "wandb_project_name", "wandb_entity
 def check_limits(args: Args) -> None:
     require_within(args, 0, 1, "gamma", "peng_lambda")
     require_within(args, 0, 0.999, "momentum")
+    require_within(args, -20, 2, "min_log_std")
     require_within(args, 1e-9, 1, "tau")
     require_within(args, 1e-9, 1e9, "cql_temperature", "conservatism")
     require_within(args, 0, 1e38, "actor_lr", "critic_lr", "alpha_lr", "cql_weight", "bc_weight", "actor_decay")
@@ -1022,7 +1025,8 @@ def update_old_checkpoint(saved: dict[str, Any]) -> None:
     for part in saved["parts"].values():
         for group in part.get("param_groups", []):
             group["lr"] = group.get("initial_lr", group["lr"])
-    saved["args"] |= {"conservatism": 1.0, "center_rewards": False, "clip_targets": False}  # it had none of these
+    later_flags = {"conservatism": 1.0, "center_rewards": False, "clip_targets": False, "min_log_std": -5.0}
+    saved["args"] |= later_flags  # at the values with which it trained
     saved["parts"]["agent"]["q_offset"] = torch.zeros(())
 
 
