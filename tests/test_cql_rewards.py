@@ -5,6 +5,7 @@ import sys
 
 import numpy as np
 import pytest
+import torch
 
 import cql
 
@@ -93,6 +94,17 @@ def test_clipping_keeps_the_term_from_dragging_q_below_all_returns(clip_targets)
     dragging = {"cql_weight": 1.0, "cql_temperature": 0.5, "actor_lr": 0.0, "critic_lr": 0.02, "tau": 1.0, "n_step": 1}
     result, _ = train(log, 150, clip_targets=clip_targets, **dragging)
     assert (result["q_data"] > -1) == clip_targets, result  # no return is below 0
+
+
+@pytest.mark.parametrize(("settings", "soars"), [({}, False), ({"min_log_std": -5.0}, True)], ids=str)
+def test_the_narrowest_policy_meets_the_entropys_target(settings, soars):
+    """A noiseless log pulls the policy as narrow as it can get. Below the target, alpha would rise without end."""
+    agent = cql.Agent(cql.Args(**settings), {"obs_size": 1, "low": [-1.0], "high": [1.0], "dtype": "float32"})
+    agent.actor.net[-1].weight.data.zero_()
+    agent.actor.net[-1].bias.data = torch.tensor([0.0, -100.0])
+    noise = torch.randn(10_000, 1, generator=torch.Generator().manual_seed(0))
+    _, log_prob = cql.tanh_gaussian(*agent.actor(torch.zeros(10_000, 1)), noise)
+    assert (-log_prob.mean() < agent.target_entropy) == soars
 
 
 @pytest.mark.parametrize("error", [-1e4, 1e4])

@@ -165,7 +165,7 @@ OTHER_VALUES = {
     **{"priority_beta": (0.0, 0.1), "target_kl": 1e-9, "lagrange_target": 1.0, "target_entropy": 5.0, "stop_iters": 1},
     **{"buffer_size": 10, "noise_anneal_steps": 10, "train_every": 30, "lr_const_iters": 1},
     **{"clip_coef": 1e-4, "max_grad_norm": 1e-3, "total_timesteps": 160, "anneal_lr_after": 50},
-    **{"lr_exp_decay": 0.5, "max_episode_steps": 3, "critic_sizes": (8,)},
+    **{"lr_exp_decay": 0.5, "max_episode_steps": 3, "critic_sizes": (8,), "min_log_std": 1.0},
 }
 TESTED_ELSEWHERE = (  # they change something other than the weights, or need another env
     "env_id env_kwargs subprocess_envs stop_reward as_test eval_every eval_episodes cuda threads exp_name run_dir "
