@@ -309,6 +309,7 @@ HELD_OUT = {"mixer": Mixer, "dryer": Dryer, "kiln": Kiln, "pumps": Pumps}  # no 
 PLANTS: dict[str, type[Plant]] = {**TUNED_ON, **HELD_OUT}
 EPISODE_STEPS = 288  # a plant runs for ever, so its env has a time limit
 
+plant_class: Any  # gymnasium's type wants a constructor that takes options
 for name, plant_class in PLANTS.items():
     gym.register(f"{name}-v0", plant_class, max_episode_steps=EPISODE_STEPS)
 
