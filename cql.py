@@ -105,7 +105,7 @@ class Args(metaclass=WithPresets):
     actor_decay: float = 0.0  # AdamW's weight decay, against an actor that learns a small dataset's noise [7]
     anneal_lr: Literal["none", "linear"] = "linear"  # bring the rates to 0 at the budget's end
     target_entropy: float | None = -2.5  # the entropy that alpha aims at; None is minus the action size, as in [2]
-    min_log_std: float = -3.8  # the narrowest policy; narrower than target_entropy, alpha soars on noiseless data
+    min_log_std: float = -3.8  # the policy's least log std; if lower, a noiseless log can make alpha soar
     hidden_sizes: tuple[int, ...] = (64, 64)  # widths of all networks
     critic_sizes: tuple[int, ...] | None = None  # other widths for the critics, which are most of the cost
     layer_norm: bool = True  # LayerNorm in the critics [5]
@@ -530,7 +530,7 @@ class ActionScale(nn.Module):
 # ---- Data ----
 
 ARRAYS = ("observations", "actions", "rewards", "next_observations", "terminals", "timeouts")  # D4RL's names
-BESIDE = ("action_", "obs_names", "obs_keys", "env", "episode_returns", "infos", "metadata")  # how names start
+BESIDE = ("action_", "obs_names", "obs_keys", "env", "episode_returns", "infos", "metadata")  # prefixes of extras
 MAX_UNPACKED_BYTES = 16 * 2**30  # a million D4RL rows take well under 1 GiB
 
 
@@ -653,6 +653,8 @@ def checked_arrays(arrays: dict[str, Any]) -> dict[str, Any]:
         arrays[name] = x if name in width else x[:, 0]
         finite = np.isfinite(x.astype(np.float32, copy=False))
         require(finite.all(), f"{name} is NaN or infinite in row {finite.argmin() // x.shape[1]}")
+
+    # Of each feature's movement from row to row, float32 may round away a tenth at most.
     head = arrays["observations"][:4096].astype(float)
     moves = np.abs(np.diff(head, axis=0))
     lost = (moves * (np.diff(head.astype(np.float32), axis=0) == 0)).sum(axis=0)
@@ -751,6 +753,7 @@ def scaled_actions(arrays: dict[str, Any], spaces: dict[str, Any], args: Args) -
     low, high, action = np.ravel(spaces["low"]), np.ravel(spaces["high"]), arrays["actions"].astype(np.float32)
     units = str(arrays.get("action_units", "auto")) if args.action_units == "auto" else args.action_units
     source, largest = ", ".join(args.dataset), np.abs(action).max()
+    # Actions that fill [-1, 1] under wider bounds may be normalised, and only the user can say.
     if units == "auto" and largest <= 1.001 and np.abs([low, high]).max() > 1.2:
         units = "unknown" if largest > 0.9 or (action < low).any() else "env"
     if units == "unknown" and (args.env_id or args.action_low) and not args.resume:  # a run has settled it
@@ -1229,8 +1232,9 @@ def one_graph(function: Callable[..., Any], variants: int = 8) -> Callable[..., 
     os.environ["TENSORIFY_PYTHON_SCALARS"] = "0"  # or torch 2.13 silently drops writes to a float64 scalar
     torch._dynamo.config.specialize_float = True  # which the line above needs: a Python float is always a constant
     options: Any = {"fallback_random": True, "size_asserts": False}  # the first keeps the plain random numbers
-    options["cpp_wrapper"] = not torch.cuda.is_initialized()  # C++ calls the kernels too; untried on a GPU
-    options["cpp.use_decompose_tanh"] = True  # by way of exp: quicker, and within 2e-7
+    on_cpu = not torch.cuda.is_initialized()
+    options["cpp_wrapper"] = on_cpu  # the code between the kernels becomes C++ too, which is quicker than Python
+    options["cpp.use_decompose_tanh"] = True  # tanh(x) = 2 / (1 + exp(-2x)) - 1, which is quicker
     limits: Any = {"recompile_limit": variants, "isolate_recompiles": True}  # an earlier run's graphs do not count
     return torch.compile(function, fullgraph=True, options=options, **limits)
 
@@ -1248,7 +1252,8 @@ def compile_updates(method: str, *owners: Any) -> None:
 
     for owner in owners:
         adams = {name: x for name, x in vars(owner).items() if type(x) in (torch.optim.Adam, torch.optim.AdamW)}
-        setattr(owner, method, partial(update, owner, {name: TraceableAdam(x) for name, x in adams.items()}))
+        stand_ins = {name: TraceableAdam(x) for name, x in adams.items()}
+        setattr(owner, method, partial(update, owner, stand_ins))
 
 
 class TraceableAdam:

@@ -1131,8 +1131,9 @@ def one_graph(function: Callable[..., Any], variants: int = 8) -> Callable[..., 
     os.environ["TENSORIFY_PYTHON_SCALARS"] = "0"  # or torch 2.13 silently drops writes to a float64 scalar
     torch._dynamo.config.specialize_float = True  # which the line above needs: a Python float is always a constant
     options: Any = {"fallback_random": True, "size_asserts": False}  # the first keeps the plain random numbers
-    options["cpp_wrapper"] = not torch.cuda.is_initialized()  # C++ calls the kernels too; untried on a GPU
-    options["cpp.use_decompose_tanh"] = True  # by way of exp: quicker, and within 2e-7
+    on_cpu = not torch.cuda.is_initialized()
+    options["cpp_wrapper"] = on_cpu  # the code between the kernels becomes C++ too, which is quicker than Python
+    options["cpp.use_decompose_tanh"] = True  # tanh(x) = 2 / (1 + exp(-2x)) - 1, which is quicker
     limits: Any = {"recompile_limit": variants, "isolate_recompiles": True}  # an earlier run's graphs do not count
     return torch.compile(function, fullgraph=True, options=options, **limits)
 
@@ -1150,7 +1151,8 @@ def compile_updates(method: str, *owners: Any) -> None:
 
     for owner in owners:
         adams = {name: x for name, x in vars(owner).items() if type(x) in (torch.optim.Adam, torch.optim.AdamW)}
-        setattr(owner, method, partial(update, owner, {name: TraceableAdam(x) for name, x in adams.items()}))
+        stand_ins = {name: TraceableAdam(x) for name, x in adams.items()}
+        setattr(owner, method, partial(update, owner, stand_ins))
 
 
 class TraceableAdam:
