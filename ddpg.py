@@ -248,8 +248,10 @@ class Agent(nn.Module):
             self.reward_unit.copy_(torch.maximum(mean_square.sqrt(), floor).clamp(min=1e-30))
 
     @torch.no_grad()
-    def act(self, obs: Tensor) -> Tensor:  # mu(s): [B, O] -> [B, A]
-        return self.actor(self.normalize(obs)).tanh()
+    def act(self, obs: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:  # [N, O], [N, A]
+        """mu(s) plus the noise: in [-1, 1] for the buffer, and in the env's units."""
+        action = (self.actor(self.normalize(obs)).tanh() + noise).clamp(-1, 1)
+        return action, self.to_env_units(action)
 
     def forward(self, obs: Tensor) -> Tensor:  # the greedy policy, from raw observations to actions in the env's units
         return self.to_env_units(self.actor(self.normalize(obs)).tanh())
@@ -289,17 +291,19 @@ def learn(args: Args, envs: VectorEnv, agent: Agent, buffer: "ReplayBuffer", run
         obs = to_tensor(env_obs)
         if run.steps < args.learning_starts and not args.init_from:
             action = torch.empty_like(noise).uniform_(-1, 1)
+            in_env_units = agent.to_env_units(action)
         else:
             noise = (1 - ou_theta) * noise + torch.randn_like(noise)
-            action = (agent.act(obs) + noise_scale * noise).clamp(-1, 1)
-        env_action = agent.to_env_units(action).cpu().numpy()
+            action, in_env_units = agent.act(obs, noise_scale * noise)
+        env_action = in_env_units.cpu().numpy()
         require_finite(f"at step {run.steps}", observation=env_obs, action=env_action)
 
         # Step and store.
         env_obs, reward, terminated, truncated, infos = envs.step(env_action)
         require_finite(f"at step {run.steps + args.num_envs}", observation=env_obs, reward=reward)
         buffer.add(obs, action, to_tensor(reward), to_tensor(env_obs), to_tensor(terminated), to_tensor(truncated))
-        agent.observe(obs, to_tensor(reward), to_tensor(fade))  # Deviation: as learning ends, the inputs must settle
+        if args.normalize_obs or args.scale_rewards:  # Deviation: with the fade, so inputs settle as learning ends
+            agent.observe(obs, to_tensor(reward), to_tensor(fade))
         run.steps += args.num_envs
         returns += reward
         lengths += 1
@@ -1004,31 +1008,42 @@ def seeded(seed: int) -> Iterator[None]:
 def one_graph(function: Callable[..., Any], variants: int = 8) -> Callable[..., Any]:
     """Compiles the function whole. What does not fit in one graph, or needs ever new ones, is an error."""
     torch._dynamo.config.trace_autograd_ops = True  # lets the graph hold backward
+    torch._dynamo.config.record_runtime_overhead = False  # marks for the profiler, which slow every call
     os.environ["TENSORIFY_PYTHON_SCALARS"] = "0"  # or torch 2.13 silently drops writes to a float64 scalar
     torch._dynamo.config.specialize_float = True  # which the line above needs: a Python float is always a constant
-    options: Any = {"fallback_random": True, "size_asserts": False}  # the first keeps the plain random numbers
-    on_cpu = not torch.cuda.is_initialized()
-    options["cpp_wrapper"] = on_cpu  # the code between the kernels becomes C++ too, which is quicker than Python
-    options["cpp.use_decompose_tanh"] = True  # tanh(x) = 2 / (1 + exp(-2x)) - 1, which is quicker
+    options: Any = {
+        "fallback_random": True,  # the same random numbers as without compiling
+        "size_asserts": False,  # the shapes are checked once already, on the way in
+        "cpp_wrapper": not torch.cuda.is_initialized(),  # on the CPU, the code between the kernels becomes C++ too
+        "cpp.use_decompose_tanh": True,  # tanh(x) = 2 / (1 + exp(-2x)) - 1, which is quicker
+    }
     limits: Any = {"recompile_limit": variants, "isolate_recompiles": True}  # an earlier run's graphs do not count
     return torch.compile(function, fullgraph=True, options=options, **limits)
 
 
 def compile_updates(method: str, *owners: Any) -> None:
-    """Makes each owner's method one graph. Only while that runs, a TraceableAdam stands in for each Adam."""
+    """Replaces the method of each owner, which steps the owner's optimisers, by one graph."""
     graph = one_graph(getattr(type(owners[0]), method), variants=8 * len(owners))
-
-    def update(owner: Any, adams: dict[str, TraceableAdam], *inputs: Any, **options: Any) -> Any:
-        vars(owner).update({name: x.with_new_settings() for name, x in adams.items()})
-        try:
-            return graph(owner, *inputs, **options)
-        finally:
-            vars(owner).update({name: x.optimizer for name, x in adams.items()})
-
     for owner in owners:
-        adams = {name: x for name, x in vars(owner).items() if type(x) in (torch.optim.Adam, torch.optim.AdamW)}
-        stand_ins = {name: TraceableAdam(x) for name, x in adams.items()}
-        setattr(owner, method, partial(update, owner, stand_ins))
+        stand_ins = {}
+        for name, value in vars(owner).items():
+            if type(value) in (torch.optim.Adam, torch.optim.AdamW):
+                stand_ins[name] = TraceableAdam(value)
+        setattr(owner, method, partial(call_with_stand_ins, graph, owner, stand_ins))
+
+
+def call_with_stand_ins(graph: Any, owner: Any, stand_ins: dict[str, Any], *inputs: Any, **options: Any) -> Any:
+    """Only while the graph runs, each Adam gives way to its stand-in. So schedulers and checkpoints see the Adam."""
+    for name, stand_in in stand_ins.items():
+        stand_in.read_settings()
+        vars(owner)[name] = stand_in
+    try:
+        return graph(owner, *inputs, **options)
+    finally:
+        for name, stand_in in stand_ins.items():
+            vars(owner)[name] = stand_in.optimizer
+        # Once it has traced a weight without a gradient, torch 2.13 would read every later None from that weight.
+        torch._dynamo.variables.ConstantVariable.create(None).source = None
 
 
 class TraceableAdam:
@@ -1043,15 +1058,15 @@ class TraceableAdam:
                 optimizer.state[x] = optimizer.state[x] or fresh
                 self.weights.append((x, optimizer.state[x], index))
 
-    def with_new_settings(self) -> "TraceableAdam":
+    def read_settings(self) -> None:
         """What a schedule moves goes in as a tensor, since each new Python number would need a new graph."""
         self.settings = []
         for group in self.optimizer.param_groups:
             as_tensor = group["params"][0].new_tensor
             fixed = {x: group[x] for x in ("eps", "weight_decay", "decoupled_weight_decay", "amsgrad", "maximize")}
-            lr, (beta1, beta2) = max(group["lr"], 1e-30), group["betas"]  # this form of Adam divides by the rate
+            lr = max(group["lr"], 1e-30)  # this form of Adam divides by the rate
+            beta1, beta2 = group["betas"]
             self.settings.append(dict(fixed, lr=as_tensor(lr), beta1=as_tensor(beta1), beta2=beta2))
-        return self
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         for x, _, _ in self.weights:

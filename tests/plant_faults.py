@@ -55,7 +55,7 @@ FAULTS = {
         "importance weights left out": ("(batch.weight * (y - q).square())", "(y - q).square()"),
         "a time limit as a termination": ("[rows] = terminated", "[rows] = terminated | truncated"),
         "the next episode's observation stored": ("buffer.add(", RESET_FIRST + "buffer.add("),
-        "the unclipped action stored": ("* noise).clamp(-1, 1)", "* noise)"),
+        "the unclipped action stored": (" + noise).clamp(-1, 1)", " + noise)"),
     },
     "cql": TARGETS
     | {

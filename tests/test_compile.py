@@ -131,6 +131,12 @@ def test_a_researchers_change_works_or_fails_loudly(change, works, backend, monk
             total(compiled=True)
 
 
+def test_a_weight_without_a_gradient_leaves_later_graphs_alone(backend):
+    backend("eager")
+    train(cql, 1, compile=True, updates_per_iter=1, **TINY)  # without --lagrange-target, its multiplier has none
+    assert ddpg.one_graph(lambda x: (x + 1, None))(torch.zeros(())) == (1, None)
+
+
 def test_a_rate_of_zero_moves_nothing(backend):
     backend("aot_eager")
     settings = {"learning_rate": 0.0, "vf_coef": 0.0, "update_epochs": 1, **TINY}  # the critic's gradient is 0 too
