@@ -15,6 +15,7 @@ UNIT = spaces.Box(-1, 1, (1,), np.float32)
 SPACES: dict[str, Any] = {  # by name, so that --env-kwargs can choose one
     "box": UNIT,
     "pair": spaces.Box(-1, 1, (2,), np.float32),
+    "three": spaces.Discrete(3),
     "uneven": spaces.Box(np.array([10, -0.01], np.float32), np.array([20, 0.03], np.float32)),
 }
 IMAGE = spaces.Box(0, 255, (12, 12, 3), np.uint8)
@@ -158,6 +159,20 @@ class Lottery(Probe):
         return 10.0 * (self.np_random.random() < 0.1)
 
 
+class Noise(Probe):
+    """Shows 16 random numbers, pays -1 or 1 at random, and is cut off. There is nothing to learn but noise."""
+
+    def __init__(self) -> None:
+        super().__init__(end="truncated")
+        self.observation_space = spaces.Box(-1, 1, (16,), np.float32)
+
+    def observe(self) -> np.ndarray:
+        return self.np_random.uniform(-1, 1, 16).astype(np.float32)
+
+    def pay(self, action: Any) -> float:
+        return float(self.side)
+
+
 class LateReward(Probe):
     """Shows a side, -1 or 1. The first action times that side is paid, but only in the second step."""
 
@@ -226,7 +241,13 @@ def adapted(probe: str, discrete: bool = False, images: bool = False, **kwargs: 
     return env
 
 
+def native(num_envs: int, **kwargs: Any) -> gym.vector.VectorEnv:
+    """Probe's own vector form. Like gymnasium's, it spends the step after an episode's end on the reset."""
+    return gym.vector.SyncVectorEnv([lambda: Probe(**kwargs)] * num_envs)
+
+
 gym.register("AdaptedProbe-v0", f"{__name__}:adapted", disable_env_checker=True)
+gym.register("NativeProbe-v0", f"{__name__}:Probe", vector_entry_point=f"{__name__}:native", disable_env_checker=True)
 
 
 # ---- Parallel envs, as PettingZoo defines them ----
@@ -319,22 +340,39 @@ class Favour(Team):
 class Shifts(Team):
     """Each is paid 1 a step: a for steps 1 and 2, b for all five, and c for steps 4 and 5."""
 
-    possible_agents = ("a", "b", "c")
-    SHIFTS = (("a", 0, 2), ("b", 0, 5), ("c", 3, 5))
+    possible_agents: tuple[str, ...] = ("a", "b", "c")
+    SHIFTS: tuple[tuple[str, int, int], ...] = (("a", 0, 2), ("b", 0, 5), ("c", 3, 5))
 
     def observation_space(self, agent: str) -> gym.Space:
         return spaces.Discrete(6)
 
+    def observe(self, agent: str) -> Any:
+        return self.time
+
     def reset(self, seed: int | None = None, options: Any = None) -> tuple[dict[str, Any], ...]:
         self.time, self.agents = 0, ["a", "b"]
-        return dict.fromkeys(self.agents, 0), {name: {} for name in self.agents}
+        return {name: self.observe(name) for name in self.agents}, {name: {} for name in self.agents}
 
     def step(self, actions: dict[str, Any]) -> tuple[dict[str, Any], ...]:
         assert sorted(actions) == self.agents, "only live agents may be sent actions"
         self.time += 1
         self.agents = [name for name, first, last in self.SHIFTS if first <= self.time < last]
         names = sorted({*actions, *self.agents})
+        obs = {name: self.observe(name) for name in names}
         rewards = {name: float(name in actions) for name in names}
         terminated = {name: name not in self.agents for name in names}
         infos: dict[str, Any] = {name: {} for name in names}
-        return dict.fromkeys(names, self.time), rewards, terminated, dict.fromkeys(names, False), infos
+        return obs, rewards, terminated, dict.fromkeys(names, False), infos
+
+
+class Leaver(Shifts):
+    """a stays for one step, and b for five. Both see only 0, which is also what stands in for an absent agent."""
+
+    possible_agents = ("a", "b")
+    SHIFTS = (("a", 0, 1), ("b", 0, 5))
+
+    def observation_space(self, agent: str) -> gym.Space:
+        return UNIT
+
+    def observe(self, agent: str) -> Any:
+        return np.zeros(1, np.float32)

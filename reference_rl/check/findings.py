@@ -14,8 +14,12 @@ def near(what: str, found: float, expected: float, margin: float) -> Finding:
     return Finding(abs(found - expected) <= margin, f"{what} {expected:.3g} ± {margin:g}", f"{found:.2f}")
 
 
-def between(what: str, found: float, low: float, high: float = math.inf) -> Finding:
-    limits = f"above {low:g}" if high == math.inf else f"from {low:g} to {high:g}"
+def between(what: str, found: float, low: float = -math.inf, high: float = math.inf) -> Finding:
+    limits = f"from {low:g} to {high:g}"
+    if high == math.inf:
+        limits = f"above {low:g}"
+    if low == -math.inf:
+        limits = f"below {high:g}"
     return Finding(low <= found <= high, f"{what} {limits}", f"{found:.2f}")
 
 
