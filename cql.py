@@ -614,77 +614,111 @@ def whole_paths(dataset: Any) -> tuple[str, ...]:
 
 def read_arrays(args: Args) -> dict[str, Any]:
     """One .npz of the six arrays is read here. Any other source, or one that needs mending, goes to the readers."""
-    path, flaw = args.dataset[0], "it is not one .npz of the six arrays"
-    if len(args.dataset) == 1 and args.columns == "{}" and zipfile.is_zipfile(path):
-        try:
-            with np.load(path) as file:  # which unpickles nothing
-                if {name for name in file if not name.startswith(BESIDE)} == set(ARRAYS):
-                    require(sum(x.file_size for x in file.zip.infolist()) <= MAX_UNPACKED_BYTES, "it is too large")
-                    arrays = checked_arrays({x: file[x] for x in file if not x.startswith(("infos", "metadata"))})
-                    flaw = "" if "episode_returns" in arrays else flaw_in(arrays)  # convert has mended its files
-        except Exception as error:
-            raise BadInput(f"cannot read {path}: {error}") from error
-        if not flaw:
-            return arrays
+    arrays = None
+    if len(args.dataset) == 1 and args.columns == "{}" and zipfile.is_zipfile(args.dataset[0]):
+        arrays = read_npz(args.dataset[0])
+    if arrays is None:
+        return read_with_package(args, reason="it is not one .npz of the six arrays")
+    is_converted = "episode_returns" in arrays  # reference_rl.convert wrote it, and has mended it
+    flaw = None if is_converted else flaw_in(arrays)
+    return read_with_package(args, reason=flaw) if flaw else arrays
 
+
+def read_npz(path: str) -> dict[str, Any] | None:  # None if it holds other arrays than the six
+    try:
+        with np.load(path) as file:  # which unpickles nothing
+            if {name for name in file if not name.startswith(BESIDE)} != set(ARRAYS):
+                return None
+            unpacked_bytes = sum(member.file_size for member in file.zip.infolist())
+            require(unpacked_bytes <= MAX_UNPACKED_BYTES, "it is too large")
+            return checked_arrays({name: file[name] for name in file if not name.startswith(("infos", "metadata"))})
+    except Exception as error:
+        raise BadInput(f"cannot read {path}: {error}") from error
+
+
+def read_with_package(args: Args, reason: str) -> dict[str, Any]:
     if "__file__" in globals() and not find_spec("reference_rl"):  # a script that was loaded by its path
         sys.path.append(str(Path(__file__).resolve().parent))
     try:
         datasets = import_module("reference_rl.datasets")
     except ImportError as error:
         cure = "in a checkout of reference-rl, pip install '.[datasets]', or run python -m reference_rl.convert on it"
-        raise BadInput(f"{path}: {flaw}, so it needs reference_rl: {cure}") from error
+        raise BadInput(f"{args.dataset[0]}: {reason}, so it needs reference_rl: {cure}") from error
+
+    def task_of(extras: dict[str, Any]) -> dict[str, Any]:  # the readers ask once they know what env the data names
+        return describe_task(filled_in(args, extras))
+
     try:
-        settings = args.columns, args.action_units, lambda beside: describe_task(filled_in(args, beside))
-        return datasets.read(args.dataset, *settings, resumed=bool(args.resume))
+        return datasets.read(args.dataset, args.columns, args.action_units, task_of, resumed=bool(args.resume))
     except datasets.DatasetError as error:
         raise BadInput(error) from error
 
 
 def checked_arrays(arrays: dict[str, Any]) -> dict[str, Any]:
     """Observations and actions become [R, size], and the rest [R]."""
-    rows = int(np.median([len(arrays[name]) for name in ARRAYS]))
+    rows = int(np.median([len(arrays[name]) for name in ARRAYS]))  # what most have, so that the odd one is blamed
     require(rows, "it is empty")
     for name in ARRAYS:
         require(len(arrays[name]) == rows, f"{name} has {len(arrays[name])} rows, but the others {rows}")
-        x = arrays[name].reshape(rows, -1)
-        width = {"observations": x.shape[1], "actions": x.shape[1], "next_observations": arrays["observations"][0].size}
-        require(x.shape[1] == width.get(name, 1), f"{name} has {x.shape[1]} numbers in a row, not {width.get(name, 1)}")
-        arrays[name] = x if name in width else x[:, 0]
-        finite = np.isfinite(x.astype(np.float32, copy=False))
-        require(finite.all(), f"{name} is NaN or infinite in row {finite.argmin() // x.shape[1]}")
+        arrays[name] = arrays[name].reshape(rows, -1)
+        row_is_finite = np.isfinite(arrays[name].astype(np.float32, copy=False)).all(axis=1)
+        require(row_is_finite.all(), f"{name} is NaN or infinite in row {row_is_finite.argmin()}")
 
-    # Of each feature's movement from row to row, float32 may round away a tenth at most.
-    head = arrays["observations"][:4096].astype(float)
-    moves = np.abs(np.diff(head, axis=0))
-    lost = (moves * (np.diff(head.astype(np.float32), axis=0) == 0)).sum(axis=0)
-    is_kept = lost <= moves.sum(axis=0) / 10 + 1e-11 * np.abs(head).sum(axis=0)
+    widths = {"next_observations": arrays["observations"].shape[1], "rewards": 1, "terminals": 1, "timeouts": 1}
+    for name, width in widths.items():
+        require(arrays[name].shape[1] == width, f"{name} has {arrays[name].shape[1]} numbers in a row, not {width}")
+    require_float32_suffices(arrays["observations"][:4096].astype(float))
+    return arrays | {
+        "observations": arrays["observations"].astype(np.float32, copy=False),
+        "rewards": arrays["rewards"][:, 0].astype(np.float32, copy=False),
+        "next_observations": arrays["next_observations"].astype(np.float32, copy=False),
+        "terminals": arrays["terminals"][:, 0].astype(bool, copy=False),
+        "timeouts": arrays["timeouts"][:, 0].astype(bool, copy=False),
+    }
+
+
+def require_float32_suffices(obs: np.ndarray) -> None:  # [R, O]
+    """Of each feature's movement from row to row, float32 may round away a tenth at most."""
+    moves = np.abs(np.diff(obs, axis=0))
+    is_rounded_away = np.diff(obs.astype(np.float32), axis=0) == 0
+    lost = (moves * is_rounded_away).sum(axis=0)
+    mere_noise = 1e-11 * np.abs(obs).sum(axis=0)  # a constant feature may wobble in float64's last digits
+    is_kept = lost <= moves.sum(axis=0) / 10 + mere_noise
     require(is_kept.all(), "a feature is so far from 0 that float32 merges its values: subtract an offset")
-    types = {"observations": "f4", "rewards": "f4", "next_observations": "f4", "terminals": bool, "timeouts": bool}
-    return arrays | {name: arrays[name].astype(kind, copy=False) for name, kind in types.items()}
 
 
-def flaw_in(arrays: dict[str, Any]) -> str:
+def flaw_in(arrays: dict[str, Any]) -> str | None:
     """What would train without complaint, but teach the wrong thing. A recorder's habits show in the first rows."""
     obs, action, reward, next_obs, terminated, truncated = (arrays[name][:50_000] for name in ARRAYS)
-    spread = obs.std(axis=0) + 1e-6 * np.abs(obs[0]) + 1e-30
-    move = (np.abs(next_obs - obs) / spread).sum(axis=1)  # how far each step goes
     ends = terminated | truncated
-    leads_on = (next_obs == np.roll(obs, -1, axis=0)).all(axis=1)  # to the next row's observation
+    leads_on = (next_obs == np.roll(obs, -1, axis=0)).all(axis=1)  # its next observation is that of the next row
+    spread = obs.std(axis=0) + 1e-6 * np.abs(obs[0]) + 1e-30  # never 0
+    distance = (np.abs(next_obs - obs) / spread).sum(axis=1)  # how far each step goes
 
-    false_lasts = truncated & ~terminated & (leads_on | ~next_obs.any(axis=1))
-    reset_steps = np.roll(ends & leads_on, 1) & (reward == 0)
-    for rows in (false_lasts, reset_steps):
-        if 0 < rows.mean() < 1 and move[rows].mean() > 2 * move[~rows].mean():  # no real step leaps so
-            return "a reset stands in place of an episode's last observation, or as a step of its own"
-    if (terminated & np.roll(terminated & ~truncated & leads_on, 1)).any() and not terminated.all():
+    def after(rows: np.ndarray) -> np.ndarray:  # marks the rows that follow the marked ones
+        return np.roll(rows, 1)
+
+    def are_leaps(rows: np.ndarray) -> bool:  # a reset goes much further than a real step does
+        return bool(rows.any() and not rows.all() and distance[rows].mean() > 2 * distance[~rows].mean())
+
+    # Vector envs reset by themselves. A recorder then stores a jump to the next start, or to zeros, as if it were play.
+    cut_rows = truncated & ~terminated & (leads_on | (next_obs == 0).all(axis=1))
+    reset_steps = after(ends & leads_on) & (reward == 0)
+    if are_leaps(cut_rows) or are_leaps(reset_steps):
+        return "a reset stands in place of an episode's last observation, or as a step of its own"
+
+    terminated_again = terminated & after(terminated & ~truncated & leads_on)
+    if terminated_again.any() and not terminated.all():  # if all rows terminate, episodes simply have one step
         return "terminals stays on after a termination"
-    blank = ~obs.any(axis=1) & ~action.any(axis=1) & (reward == 0)
-    if (blank & np.roll(blank, -1) & np.roll(ends, 1)).any():
+
+    blank = (obs == 0).all(axis=1) & (action == 0).all(axis=1) & (reward == 0)
+    if (blank & after(blank & after(ends))).any():  # an episode's end, and then two rows of zeros
         return "it has padding"
-    if not move.any() and not (ends | leads_on)[:-1].all():
+
+    jumps_between_rows = ~(ends | leads_on)[:-1]
+    if (distance == 0).all() and jumps_between_rows.any():
         return "the next observations are only copies"
-    return ""
+    return None
 
 
 def filled_in(args: Args, arrays: dict[str, Any]) -> Args:
@@ -749,23 +783,35 @@ def spaces_of(arrays: dict[str, Any], args: Args) -> dict[str, Any]:
     return {"obs_size": sizes[0], "low": low.tolist(), "high": high.tolist(), "dtype": "float32"}
 
 
-def scaled_actions(arrays: dict[str, Any], spaces: dict[str, Any], args: Args) -> np.ndarray:
-    low, high, action = np.ravel(spaces["low"]), np.ravel(spaces["high"]), arrays["actions"].astype(np.float32)
-    units = str(arrays.get("action_units", "auto")) if args.action_units == "auto" else args.action_units
-    source, largest = ", ".join(args.dataset), np.abs(action).max()
-    # Actions that fill [-1, 1] under wider bounds may be normalised, and only the user can say.
-    if units == "auto" and largest <= 1.001 and np.abs([low, high]).max() > 1.2:
-        units = "unknown" if largest > 0.9 or (action < low).any() else "env"
+def units_of_actions(arrays: dict[str, Any], low: np.ndarray, high: np.ndarray, args: Args) -> str:
+    """Either "env" or "normalized": as the flag says, or else the file, or else the actions' range."""
+    if args.action_units != "auto":
+        return args.action_units
+    units, action = str(arrays.get("action_units", "auto")), arrays["actions"].astype(np.float32, copy=False)
+    largest = np.abs(action).max()
+    if units == "auto":  # actions that fill [-1, 1] under wider bounds may be normalised, and only the user can say
+        could_be_normalized = largest <= 1.001 and np.abs([low, high]).max() > 1.2
+        looks_normalized = largest > 0.9 or (action < low).any()
+        units = "unknown" if could_be_normalized and looks_normalized else "env"
     if units == "unknown" and (args.env_id or args.action_low) and not args.resume:  # a run has settled it
+        problem = f"the actions reach {largest:.3g}, and the bounds are {low} to {high}"
         cure = "give --action-units normalized if -1 and 1 stand for the bounds, or else --action-units env"
-        raise BadInput(f"{source}: the actions reach {largest:.3g}, and the bounds are {low} to {high}: {cure}")
-    if units != "normalized":
-        units = "env"
+        raise BadInput(f"{', '.join(args.dataset)}: {problem}: {cure}")
+    return "normalized" if units == "normalized" else "env"
+
+
+def scaled_actions(arrays: dict[str, Any], spaces: dict[str, Any], args: Args) -> np.ndarray:  # [R, A] in [-1, 1]
+    low, high = np.ravel(spaces["low"]), np.ravel(spaces["high"])
+    units = units_of_actions(arrays, low, high, args)
+    action = arrays["actions"].astype(np.float32)
+    if units == "env":
         action -= (low + high) / 2
         action /= np.where(high > low, (high - low) / 2, 1)
-    far = np.abs(action) > (2 if units == "env" else 10)  # PPO records its normalised Gaussian samples unclipped
+
+    limit = 2 if units == "env" else 10  # PPO records its normalised Gaussian samples unclipped
+    row_is_far = (np.abs(action) > limit).any(axis=1)
     problem = f"far outside the bounds {low} to {high}, read in {units} units: check --action-units and the env"
-    require(not far.any(), f"{source}: column actions, row {far.argmax() // len(low)}: {problem}")
+    require(not row_is_far.any(), f"{', '.join(args.dataset)}: column actions, row {row_is_far.argmax()}: {problem}")
     say(f"actions: in {units} units, for the bounds {low} to {high}; {np.mean(np.abs(action) > 1.0001):.1%} clipped")
     return action.clip(-1, 1, out=action)
 
