@@ -187,4 +187,4 @@ def test_a_file_that_is_no_copy_is_refused(checked):
 
 def test_every_check_is_documented():
     page = (ROOT / "docs/research.md").read_text()
-    assert re.findall(r"(?m)^\| `([\w-]+)` \| (?:all|DDPG|CQL|PPO|team)", page) == [check.name for check in CHECKS]
+    assert re.findall(r"(?m)^\| `([\w-]+)` \| (?:all|DDPG|CQL|PPO|multi)", page) == [check.name for check in CHECKS]
