@@ -1,0 +1,134 @@
+"""Runs each of our own departures from the papers in a trial, beside a copy of the script that lacks it.
+
+    python benchmarks/departures.py --trials floor margin --seeds 1 2 3
+
+It prints how many seeds pass the trial, with the departure and without it.
+"""
+
+import contextlib
+import io
+import sys
+import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass
+from types import ModuleType
+from typing import Any, NamedTuple
+
+import gymnasium as gym
+import numpy as np
+import tyro
+
+from process import ROOT
+
+
+class LateGoal(gym.Env):
+    """Steer a point into a circle, which pays 1. In training, the circle appears only after `delay` steps."""
+
+    observation_space = action_space = gym.spaces.Box(-1, 1, (2,))
+    delay = 0  # counted down by the training env, so it is over by the time of the final evaluation
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, dict[str, Any]]:
+        super().reset(seed=seed)
+        self.position = self.np_random.uniform(-1, 1, 2)
+        return self.position.astype(np.float32), {}
+
+    def step(self, action: np.ndarray) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
+        LateGoal.delay -= 1
+        self.position = np.clip(self.position + 0.2 * action, -1, 1)
+        arrived = LateGoal.delay < 0 and bool(np.linalg.norm(self.position - 0.4) < 0.25)
+        return self.position.astype(np.float32), float(arrived), arrived, False, {}
+
+
+def scaled(env_id: str, factor: float) -> gym.Env:
+    return gym.wrappers.TransformReward(gym.make(env_id), lambda reward: factor * float(reward))
+
+
+gym.register("LateGoal-v0", f"{__name__}:LateGoal", max_episode_steps=30)
+gym.register("LargePendulum-v0", lambda: scaled("Pendulum-v1", 1e3), max_episode_steps=200)
+gym.register("SmallCartPole-v0", lambda: scaled("CartPole-v1", 1e-6), max_episode_steps=500)
+
+
+def train(script: Any, on_evaluation: Any = None, **settings: Any) -> dict[str, Any]:
+    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stderr(io.StringIO()):
+        return script.train(script.Args(run_dir=folder, **settings), on_evaluation)
+
+
+def finds_a_late_goal(script: Any, seed: int) -> bool:
+    LateGoal.delay = 1_500  # 500 steps after learning starts
+    small = {"hidden_sizes": (64, 64), "batch_size": 64, "learning_starts": 1_000, "total_timesteps": 4_000}
+    return (
+        train(script, seed=seed, env_id="LateGoal-v0", eval_every=4_000, eval_episodes=20, **small)["eval_return"] == 1
+    )
+
+
+def reaches(stop_reward: float, **settings: Any) -> Callable[[Any, int], bool]:
+    return lambda script, seed: train(script, seed=seed, stop_reward=stop_reward, **settings)["reached_stop_reward"]
+
+
+def keeps_its_return(script: Any, seed: int) -> bool:
+    """After 12 iterations, the rate is below a millionth of its first value. So the policy should stay as it is."""
+    returns: list[float] = []
+    settings = {"lr_exp_decay": 0.3, "eval_every": 12, "stop_iters": 48}
+    train(script, lambda steps, eval_return: returns.append(eval_return), seed=seed, **settings)
+    return returns[-1] == returns[0]
+
+
+class Trial(NamedTuple):
+    script: str
+    departure: str  # its text in the script
+    replacement: str  # what stands there without it
+    passes: Callable[[Any, int], bool]
+
+
+TRIALS = {
+    "unit": Trial(
+        "ddpg",
+        "scale_rewards: bool = True",
+        "scale_rewards: bool = False",
+        reaches(-200 * 1e3, env_id="LargePendulum-v0", total_timesteps=5_000),
+    ),
+    "floor": Trial("ddpg", "floor = pace *", "floor = 0 *", finds_a_late_goal),
+    "margin": Trial("ddpg", "pre_tanh.abs() - 2.5", "pre_tanh.abs()", reaches(-200, total_timesteps=5_000)),
+    "first-value": Trial(
+        "ppo_lr_schedule",
+        "self.return_stats.var.zero_()",
+        "",
+        reaches(450 * 1e-6, env_id="SmallCartPole-v0", eval_every=1, total_timesteps=30_000),
+    ),
+    "fade": Trial("ppo_lr_schedule", "normalize.observe(obs, fade)", "normalize.observe(obs)", keeps_its_return),
+}
+
+
+@dataclass
+class Args:
+    """Measure what our own departures from the papers are worth."""
+
+    trials: tuple[str, ...] = tuple(TRIALS)
+    seeds: tuple[int, ...] = tuple(range(1, 11))
+
+
+def as_module(source: str) -> ModuleType:
+    module = sys.modules["on_trial"] = ModuleType("on_trial")  # dataclasses look there
+    exec(source, vars(module))
+    return module
+
+
+def main() -> None:
+    args = tyro.cli(Args)
+    if unknown := set(args.trials) - set(TRIALS):
+        sys.exit(f"error: there is no trial {unknown.pop()}: choose from {', '.join(TRIALS)}")
+    print("| Trial | Seeds that pass with it | Without it |\n|---|--:|--:|")
+    for name in args.trials:
+        trial = TRIALS[name]
+        source = (ROOT / f"{trial.script}.py").read_text(encoding="utf-8")
+        if source.count(trial.departure) != 1:
+            sys.exit(f"error: {trial.script}.py no longer has exactly one {trial.departure!r}")
+        counts = []
+        for version in (source, source.replace(trial.departure, trial.replacement)):
+            script = as_module(version)
+            counts.append(f"{sum(trial.passes(script, seed) for seed in args.seeds)} of {len(args.seeds)}")
+        print(f"| {name} | {' | '.join(counts)} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
