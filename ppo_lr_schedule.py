@@ -139,8 +139,9 @@ PRESETS: dict[str, dict[str, Any]] = {
     "rllib": dict(learning_rate=0.03, update_epochs=6, vf_coef=0.01, hidden_sizes=(32,), activation="linear",
                   share_layers=True, gae_lambda=1.0, clip_coef=0.3, num_steps=125, total_timesteps=248_000,
                   eval_every=1, lr_exp_decay=0.99),  # its example of chained schedulers
-    "mujoco": dict(learning_rate=1e-3, lr_exp_decay=1.0, anneal_lr="linear", gamma=0.995, gae_lambda=0.97, num_envs=16,
-                   num_steps=128, update_epochs=8, num_minibatches=8, total_timesteps=999_424, eval_every=50),
+    "mujoco": dict(learning_rate=6e-4, lr_exp_decay=1.0, anneal_lr="linear", gae_lambda=0.9, hidden_sizes=(128, 128),
+                   activation="relu", num_envs=16, num_steps=128, update_epochs=8, num_minibatches=8,
+                   total_timesteps=999_424, eval_every=50),
 }
 # fmt: on
 

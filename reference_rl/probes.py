@@ -160,7 +160,7 @@ class Lottery(Probe):
 
 
 class Noise(Probe):
-    """Shows 16 random numbers, pays -1 or 1 at random, and is cut off. There is nothing to learn but noise."""
+    """Shows 16 random numbers, pays -1 and 1 by turns, and is cut off. There is nothing to learn but noise."""
 
     def __init__(self) -> None:
         super().__init__(end="truncated")
@@ -170,7 +170,7 @@ class Noise(Probe):
         return self.np_random.uniform(-1, 1, 16).astype(np.float32)
 
     def pay(self, action: Any) -> float:
-        return float(self.side)
+        return (-1.0) ** self.lifetime  # random signs would leave a mean, which the discount multiplies by 20
 
 
 class LateReward(Probe):
