@@ -10,6 +10,7 @@ import pytest
 import helpers
 from helpers import ROOT, run
 from plant_faults import planted
+from reference_rl import probes
 from reference_rl.check import __main__ as check
 from reference_rl.check.catalogue import CHECKS
 
@@ -188,3 +189,12 @@ def test_a_file_that_is_no_copy_is_refused(checked):
 def test_every_check_is_documented():
     page = (ROOT / "docs/research.md").read_text()
     assert re.findall(r"(?m)^\| `([\w-]+)` \| (?:all|DDPG|CQL|PPO|multi)", page) == [check.name for check in CHECKS]
+
+
+def test_the_noise_probe_pays_nothing_in_all():
+    """A mean reward of 0.03 would be a true value of 0.6, at which a correct copy could fail `pessimism`."""
+    env, rewards = probes.Noise(), []
+    for seed in range(100):
+        env.reset(seed=seed)
+        rewards.append(env.step(env.action_space.sample())[1])
+    assert sorted(rewards) == [-1] * 50 + [1] * 50
