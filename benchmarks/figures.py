@@ -58,7 +58,7 @@ def q_over_states(figure: Figure, sweeps: Path) -> None:
 
 
 def q_over_actions(figure: Figure, sweeps: Path) -> None:
-    agents = [cql.load(sweeps / name / "defaults/seed-1") for name in ("cql-expert", "cql-no-penalty")]
+    agents = [cql.load(sweeps / f"cql-expert/cql-weight={weight}/seed-1") for weight in (0.4, 0)]
     data, torques = cql.Dataset(agents[0].args).columns, np.linspace(-2, 2, 101)
     straying = abs(agents[1].predict(data["obs"].numpy()) - agents[1].to_env_units(data["action"]).numpy())
     state = data["obs"][straying.argmax()]  # where the policy without the term is furthest from the data
