@@ -39,13 +39,14 @@ class LateGoal(gym.Env):
         return self.position.astype(np.float32), float(arrived), arrived, False, {}
 
 
-def scaled(env_id: str, factor: float) -> gym.Env:
-    return gym.wrappers.TransformReward(gym.make(env_id), lambda reward: factor * float(reward))
+def scaled(base: str, by: float) -> gym.Env:
+    return gym.wrappers.TransformReward(gym.make(base), lambda reward: by * float(reward))
 
 
 gym.register("LateGoal-v0", f"{__name__}:LateGoal", max_episode_steps=30)
-gym.register("LargePendulum-v0", lambda: scaled("Pendulum-v1", 1e3), max_episode_steps=200)
-gym.register("SmallCartPole-v0", lambda: scaled("CartPole-v1", 1e-6), max_episode_steps=500)
+SCALED = f"{__name__}:scaled"
+gym.register("LargePendulum-v0", SCALED, max_episode_steps=200, kwargs={"base": "Pendulum-v1", "by": 1e3})
+gym.register("SmallCartPole-v0", SCALED, max_episode_steps=500, kwargs={"base": "CartPole-v1", "by": 1e-6})
 
 
 def train(script: Any, on_evaluation: Any = None, **settings: Any) -> dict[str, Any]:
