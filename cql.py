@@ -769,7 +769,7 @@ def spaces_of(arrays: dict[str, Any], args: Args) -> dict[str, Any]:
         require(keys == task["obs_keys"] or not task["obs_keys"], f"{source}: {problem}")
         return task
     if task:
-        fit = {len(task["low"]), len(task["high"])} <= {1, sizes[1]}
+        fit = len(task["low"]) in (1, sizes[1]) and len(task["high"]) in (1, sizes[1])
         require(fit, f"--action-low and --action-high each need 1 number, or {sizes[1]}")
         low, high = np.broadcast_to(task["low"], sizes[1]), np.broadcast_to(task["high"], sizes[1])
         require((low < high).all(), "--action-low must be below --action-high")
@@ -1084,7 +1084,8 @@ def copy_weights(run_dir: str, agent: Agent) -> None:  # for --init-from
     for name in ("normalize_obs", "center_rewards", "conservatism"):  # the donor's scales come with its weights
         require(getattr(donor.args, name) == getattr(agent.args, name), f"--init-from needs the same {name}")
     old, new = (list(x.args.obs_names or x.spaces.get("obs_keys", [])) for x in (donor, agent))
-    require(old == new or not (old and new), f"--init-from does not fit: it has the features {old}, not {new}")
+    if old and new:  # features without names cannot be compared
+        require(old == new, f"--init-from does not fit: it has the features {old}, not {new}")
     load_weights(agent, donor.state_dict(), f"--init-from {run_dir} does not fit")
 
 
@@ -1186,7 +1187,7 @@ def checked(args: Args) -> Args:
     if isinstance(args.env_kwargs, dict):
         args.env_kwargs = json.dumps(args.env_kwargs, default=without_numpy)
     try:
-        dict(**json.loads(args.env_kwargs))
+        dict(**json.loads(args.env_kwargs))  # raises unless the text is a JSON object
     except (ValueError, TypeError, RecursionError) as error:
         raise BadInput(f"""--env-kwargs must be a JSON object, such as '{{"g": 5}}' ({error})""") from error
     if args.compile and not args.eval_only:
@@ -1203,8 +1204,10 @@ def checked(args: Args) -> Args:
     if args.resume:
         require_unchanged(args)
     elif args.preset in PRESETS:  # dataclasses.replace(args, preset=...) would change the name and nothing else
-        unapplied = [getattr(args, name) == getattr(Args(), name) for name in PRESETS[args.preset]]
-        require(np.mean(unapplied) <= 0.5, "most of the preset is not applied: make the settings by Args(preset=...)")
+        preset = PRESETS[args.preset]
+        still_default = [name for name in preset if getattr(args, name) == getattr(Args(), name)]
+        problem = "most of the preset is not applied: make the settings by Args(preset=...)"
+        require(len(still_default) <= len(preset) / 2, problem)
     return args
 
 
@@ -1341,9 +1344,10 @@ class TraceableAdam:
 
     @torch.no_grad()
     def step(self) -> None:
-        for x, own, index in self.weights:
+        for x, state, group_index in self.weights:
             if x.grad is not None:
-                mean, square, step, settings = own["exp_avg"], own["exp_avg_sq"], own["step"], self.settings[index]
+                mean, square, step = state["exp_avg"], state["exp_avg_sq"], state["step"]
+                settings = self.settings[group_index]
                 adam([x], [x.grad], [mean], [square], [], [step], foreach=False, capturable=True, **settings)
 
 
@@ -1371,7 +1375,12 @@ def loose_state(agent: Agent) -> tuple[dict[str, Any], dict[str, Any]]:
             key, value = f"{path}.{name}", getattr(module, name)
             if isinstance(value, np.generic):
                 value = value.item()
-            items = value if isinstance(value, list | tuple) else value.values() if type(value) is dict else [value]
+            if isinstance(value, list | tuple):
+                items = list(value)
+            elif type(value) is dict:
+                items = list(value.values())
+            else:
+                items = [value]
             if all(id(item) in registered or callable(item) for item in items):
                 continue  # only another name for weights, a module or a function
             if hasattr(value, "state_dict"):  # an optimiser or a scheduler

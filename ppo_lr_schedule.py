@@ -1040,7 +1040,7 @@ def checked(args: Args) -> Args:
     if isinstance(args.env_kwargs, dict):
         args.env_kwargs = json.dumps(args.env_kwargs, default=without_numpy)
     try:
-        dict(**json.loads(args.env_kwargs))
+        dict(**json.loads(args.env_kwargs))  # raises unless the text is a JSON object
     except (ValueError, TypeError, RecursionError) as error:
         raise BadInput(f"""--env-kwargs must be a JSON object, such as '{{"g": 5}}' ({error})""") from error
     if args.compile and not args.eval_only:
@@ -1057,8 +1057,10 @@ def checked(args: Args) -> Args:
     if args.resume:
         require_unchanged(args)
     elif args.preset in PRESETS:  # dataclasses.replace(args, preset=...) would change the name and nothing else
-        unapplied = [getattr(args, name) == getattr(Args(), name) for name in PRESETS[args.preset]]
-        require(np.mean(unapplied) <= 0.5, "most of the preset is not applied: make the settings by Args(preset=...)")
+        preset = PRESETS[args.preset]
+        still_default = [name for name in preset if getattr(args, name) == getattr(Args(), name)]
+        problem = "most of the preset is not applied: make the settings by Args(preset=...)"
+        require(len(still_default) <= len(preset) / 2, problem)
     return args
 
 
@@ -1195,9 +1197,10 @@ class TraceableAdam:
 
     @torch.no_grad()
     def step(self) -> None:
-        for x, own, index in self.weights:
+        for x, state, group_index in self.weights:
             if x.grad is not None:
-                mean, square, step, settings = own["exp_avg"], own["exp_avg_sq"], own["step"], self.settings[index]
+                mean, square, step = state["exp_avg"], state["exp_avg_sq"], state["step"]
+                settings = self.settings[group_index]
                 adam([x], [x.grad], [mean], [square], [], [step], foreach=False, capturable=True, **settings)
 
 
@@ -1225,7 +1228,12 @@ def loose_state(agent: Agent) -> tuple[dict[str, Any], dict[str, Any]]:
             key, value = f"{path}.{name}", getattr(module, name)
             if isinstance(value, np.generic):
                 value = value.item()
-            items = value if isinstance(value, list | tuple) else value.values() if type(value) is dict else [value]
+            if isinstance(value, list | tuple):
+                items = list(value)
+            elif type(value) is dict:
+                items = list(value.values())
+            else:
+                items = [value]
             if all(id(item) in registered or callable(item) for item in items):
                 continue  # only another name for weights, a module or a function
             if hasattr(value, "state_dict"):  # an optimiser or a scheduler
