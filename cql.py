@@ -389,7 +389,7 @@ def train(args: Args, on_evaluation: Callable[[int, float], Any] | None = None) 
         with open_run(args, agent, parts, args.stop_iters * args.updates_per_iter, on_evaluation) as run:
             if args.compile:
                 compile_updates("update", agent)
-                vars(data).update(sample=one_graph(data.sample))
+                data.sample = one_graph(data.sample)  # type: ignore[method-assign]
             learn(args, data, agent, run)
             return run.finish()
 

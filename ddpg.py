@@ -356,7 +356,8 @@ def train(args: Args, on_evaluation: Callable[[int, float], Any] | None = None) 
         with open_run(args, agent, parts, args.total_timesteps, on_evaluation) as run:
             if args.compile:
                 compile_updates("replay", agent)
-                vars(agent).update(act=one_graph(agent.act), observe=one_graph(agent.observe))
+                agent.act = one_graph(agent.act)  # type: ignore[method-assign]
+                agent.observe = one_graph(agent.observe)  # type: ignore[method-assign]
             learn(args, envs, agent, buffer, run)
             return run.finish()
 

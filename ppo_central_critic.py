@@ -409,7 +409,7 @@ def train(args: Args, on_evaluation: Callable[[int, float], Any] | None = None) 
         with open_run(args, agent, {}, iterations * rollout_size, on_evaluation) as run:
             if args.compile:
                 compile_updates("update", *agent.learners)
-                vars(agent).update(act_together=one_graph(agent.act_together))
+                agent.act_together = one_graph(agent.act_together)  # type: ignore[method-assign]
             learn(args, envs, agent, run)
             result = run.finish()
     warn_if_greedy_is_stuck(result, args)

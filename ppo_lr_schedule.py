@@ -394,7 +394,7 @@ def train(args: Args, on_evaluation: Callable[[int, float], Any] | None = None) 
             with open_run(args, agent, {}, iterations * rollout_size, on_evaluation) as run:
                 if args.compile:
                     compile_updates("update", agent)
-                    vars(agent).update(act=one_graph(agent.act))
+                    agent.act = one_graph(agent.act)  # type: ignore[method-assign]
                 learn(args, envs, agent, schedule, run)
                 result = run.finish()
     warn_if_greedy_is_stuck(result, args)
