@@ -1,6 +1,7 @@
 """Times each script with and without --compile, in alternating rounds. Run nothing else meanwhile.
 
-    python benchmarks/compiling.py --cases ddpg long --baseline ../older-checkout
+    python benchmarks/compiling.py --cases ddpg long
+    python benchmarks/compiling.py --baseline ../older-checkout
 
 A rate runs from a run's first logged update to its last, which leaves out start-up and compiling.
 """
@@ -8,6 +9,7 @@ A rate runs from a run's first logged update to its last, which leaves out start
 import contextlib
 import importlib.util
 import io
+import os
 import sys
 import tempfile
 import time
@@ -43,7 +45,7 @@ class Args:
 
     cases: tuple[str, ...] = tuple(CASES)
     rounds: int = 5
-    baseline: Path = ROOT  # a checkout whose plain scripts are the yardstick
+    baseline: Path | None = None  # another checkout, to compare with its plain scripts too
 
 
 def script_in(checkout: Path, script: str, side: str) -> ModuleType:
@@ -68,20 +70,40 @@ def gain(rates: list[float], yardsticks: list[float]) -> str:
     return f"{median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})"
 
 
+def table_row(case: str, args: Args) -> list[str]:
+    name, settings = CASES[case]
+    script = script_in(ROOT, name, "new")
+    sides = {"plain": (script, settings), "compiled": (script, settings | {"compile": True})}
+    if args.baseline:
+        sides["baseline"] = (script_in(args.baseline, name, "old"), settings)
+
+    rates: dict[str, list[float]] = {side: [] for side in sides}
+    starts: dict[str, list[float]] = {side: [] for side in sides}
+    for _ in range(args.rounds):
+        for side, run in sides.items():
+            rate, start = timed(*run)
+            rates[side].append(rate)
+            starts[side].append(start)
+
+    row = [case, f"{median(rates['plain']):,.0f}", f"{median(rates['compiled']):,.0f}"]
+    row += [gain(rates["compiled"], rates["plain"]), f"{starts['compiled'][0]:.0f}", f"{starts['compiled'][-1]:.0f}"]
+    if args.baseline:
+        row += [gain(rates["plain"], rates["baseline"]), gain(rates["compiled"], rates["baseline"])]
+    return row
+
+
 def main() -> None:
     args = tyro.cli(Args)
-    print(
-        "| Case | Baseline, steps/s | Plain | With --compile | First start, s | Later starts, s |\n" + "|---" * 6 + "|"
-    )
-    for case in args.cases:
-        name, settings = CASES[case]
-        old, new = script_in(args.baseline, name, "old"), script_in(ROOT, name, "new")
-        sides = [(old, settings), (new, settings), (new, settings | {"compile": True})]
-        rounds = [[timed(*side) for side in sides] for _ in range(args.rounds)]
-        baseline, plain, compiled = ([rate for rate, _ in side] for side in zip(*rounds, strict=True))
-        starts = [start for *_, (_, start) in rounds]
-        cells = [f"{median(baseline):,.0f}", gain(plain, baseline), gain(compiled, baseline)]
-        print(f"| {case} | {' | '.join(cells)} | {starts[0]:.0f} | {starts[-1]:.0f} |", flush=True)
+    if unknown := set(args.cases) - set(CASES):
+        sys.exit(f"error: there is no case {unknown.pop()}: choose from {', '.join(CASES)}")
+    header = ["Case", "Plain, steps/s", "Compiled, steps/s", "Speed-up", "First start, s", "Last start, s"]
+    if args.baseline:
+        header += ["Plain over the baseline", "Compiled over the baseline"]
+    print(f"| {' | '.join(header)} |\n" + "|---" * len(header) + "|")
+    with tempfile.TemporaryDirectory() as cache:
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = cache  # so that the first round finds no graph of an earlier run
+        for case in args.cases:
+            print(f"| {' | '.join(table_row(case, args))} |", flush=True)
 
 
 if __name__ == "__main__":
