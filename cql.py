@@ -435,8 +435,8 @@ def set_scales(agent: Agent, obs: Tensor, reward: Tensor, terminated: Tensor) ->
 @torch.no_grad()
 def report_q(agent: Agent, data: "Dataset", run: "Run") -> None:
     """Logs the signs that need no env: mean Q on the data's actions and on the policy's, and how far those differ."""
-    rows = slice(None, None, math.ceil(len(data.columns["obs"]) / 4096))
-    obs, action = agent.normalize(data.columns["obs"][rows]), data.columns["action"][rows]
+    stride = math.ceil(len(data.columns["obs"]) / 4096)  # at most 4,096 rows, spread evenly over the data
+    obs, action = agent.normalize(data.columns["obs"][::stride]), data.columns["action"][::stride]
     greedy = agent.actor(obs)[0].tanh()
     scaled_q = agent.critic(obs, torch.stack([action, greedy])).amin(dim=0).mean(dim=1)
     q = (agent.q_offset + agent.reward_unit * scaled_q).tolist()
@@ -553,12 +553,13 @@ class Dataset:
         action = scaled_actions(arrays, self.spaces, self.args)
         ends = terminated | truncated
         ends[-1] = True
-        continues = ~ends & np.append((next_obs[:-1] == obs[1:]).all(axis=1), False)  # or a step is missing
+        leads_to_next_row = (next_obs[:-1] == obs[1:]).all(axis=1)  # False where a step is missing
+        continues = ~ends & np.append(leads_to_next_row, False)
         columns = {"obs": obs, "action": action, "reward": reward, "next_obs": next_obs}
         columns |= {"terminated": terminated, "continues": continues}
         self.columns = {name: torch.as_tensor(x, device=device) for name, x in columns.items()}
 
-        starts = np.flatnonzero(np.roll(ends, 1))
+        starts = np.flatnonzero(np.roll(ends, 1))  # row 0, and each row after an end
         returns = arrays.get("episode_returns", np.add.reduceat(reward, starts))  # a reader counts dropped rows too
         self.summary = {"transitions": len(obs), "episodes": len(returns), "mean_return": float(returns.mean())}
         say(f"dataset: {len(obs):,} transitions, {len(returns):,} episodes, mean return {returns.mean():.2f}")
@@ -1083,7 +1084,8 @@ def copy_weights(run_dir: str, agent: Agent) -> None:  # for --init-from
     donor = load(run_dir)
     for name in ("normalize_obs", "center_rewards", "conservatism"):  # the donor's scales come with its weights
         require(getattr(donor.args, name) == getattr(agent.args, name), f"--init-from needs the same {name}")
-    old, new = (list(x.args.obs_names or x.spaces.get("obs_keys", [])) for x in (donor, agent))
+    old = list(donor.args.obs_names or donor.spaces.get("obs_keys", []))
+    new = list(agent.args.obs_names or agent.spaces.get("obs_keys", []))
     if old and new:  # features without names cannot be compared
         require(old == new, f"--init-from does not fit: it has the features {old}, not {new}")
     load_weights(agent, donor.state_dict(), f"--init-from {run_dir} does not fit")

@@ -729,8 +729,10 @@ def open_envs(args: Args) -> Iterator[Any]:
         yield envs
     finally:
         workers = envs.processes if args.subprocess_envs else []
-        if workers and (envs._state.value != "default" or not all(worker.is_alive() for worker in workers)):
-            for worker in workers:  # one hangs or has died, and close would wait for it for ever
+        awaits_answer = args.subprocess_envs and envs._state.value != "default"
+        one_has_died = any(not worker.is_alive() for worker in workers)
+        if awaits_answer or one_has_died:  # close would wait for that worker for ever
+            for worker in workers:
                 worker.kill()
         else:
             envs.close()

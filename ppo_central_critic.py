@@ -266,7 +266,8 @@ class Agent(nn.Module):
         self.identity = nn.Buffer(torch.eye(len(own)), persistent=False)
         if args.share_parameters:
             require(all(space == own[0] for space in own), "--share-parameters needs equal spaces: drop it, or pad")
-            learners = [Learner(args, own[0], len(own), sum(sizes) - sizes[0])] * len(own)
+            shared = Learner(args, own[0], identity_size=len(own), others_size=sum(sizes) - sizes[0])
+            learners = [shared] * len(own)
         else:
             learners = [Learner(args, space, 0, sum(sizes) - size) for space, size in zip(own, sizes, strict=True)]
         self.learner_of = learners  # for each agent
@@ -557,7 +558,9 @@ def plan_iterations(args: Args) -> tuple[int, int]:
 
 def warn_if_greedy_is_stuck(result: dict[str, Any], args: Args) -> None:
     greedy, sampled = result["eval_return"], result.get("train_return")
-    if greedy is not None and sampled is not None and greedy < sampled - abs(sampled) / 2 and not args.eval_sampled:
+    if greedy is None or sampled is None or args.eval_sampled:
+        return
+    if sampled - greedy > abs(sampled) / 2:
         say(f"warning: greedy play gets {greedy:.4g}, but training's sampled play {sampled:.4g}: try --eval-sampled")
 
 
@@ -628,7 +631,8 @@ class Gaussian(nn.Module):
 
     def __init__(self, space: dict[str, Any]) -> None:
         super().__init__()
-        low, high = (torch.tensor(np.array(space[side], space["dtype"])) for side in ("low", "high"))
+        low = torch.tensor(np.array(space["low"], space["dtype"]))
+        high = torch.tensor(np.array(space["high"], space["dtype"]))
         bounded = torch.max(low.abs(), high.abs()) < 1e9  # some envs write 3.4e38 for infinity
         center = torch.where(bounded, (high + low) / 2, torch.zeros_like(low).clamp(low, high))
         radius = torch.where(bounded & (high > low), (high - low) / 2, 1)

@@ -529,7 +529,9 @@ def plan_iterations(args: Args) -> tuple[int, int]:
 
 def warn_if_greedy_is_stuck(result: dict[str, Any], args: Args) -> None:
     greedy, sampled = result["eval_return"], result.get("train_return")
-    if greedy is not None and sampled is not None and greedy < sampled - abs(sampled) / 2 and not args.eval_sampled:
+    if greedy is None or sampled is None or args.eval_sampled:
+        return
+    if sampled - greedy > abs(sampled) / 2:
         say(f"warning: greedy play gets {greedy:.4g}, but training's sampled play {sampled:.4g}: try --eval-sampled")
 
 
@@ -583,7 +585,8 @@ class Gaussian(nn.Module):
 
     def __init__(self, space: dict[str, Any]) -> None:
         super().__init__()
-        low, high = (torch.tensor(np.array(space[side], space["dtype"])) for side in ("low", "high"))
+        low = torch.tensor(np.array(space["low"], space["dtype"]))
+        high = torch.tensor(np.array(space["high"], space["dtype"]))
         bounded = torch.max(low.abs(), high.abs()) < 1e9  # some envs write 3.4e38 for infinity
         center = torch.where(bounded, (high + low) / 2, torch.zeros_like(low).clamp(low, high))
         radius = torch.where(bounded & (high > low), (high - low) / 2, 1)
@@ -851,8 +854,10 @@ def open_envs(args: Args) -> Iterator[Any]:
         yield envs
     finally:
         workers = envs.processes if args.subprocess_envs else []
-        if workers and (envs._state.value != "default" or not all(worker.is_alive() for worker in workers)):
-            for worker in workers:  # one hangs or has died, and close would wait for it for ever
+        awaits_answer = args.subprocess_envs and envs._state.value != "default"
+        one_has_died = any(not worker.is_alive() for worker in workers)
+        if awaits_answer or one_has_died:  # close would wait for that worker for ever
+            for worker in workers:
                 worker.kill()
         else:
             envs.close()
