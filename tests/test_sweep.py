@@ -63,10 +63,10 @@ def scores():
     return json.loads(Path("out/summary.json").read_text())[0]["greedy return"]
 
 
-def write_run(folder, values, **settings):
+def write_run(folder, values, tag="eval/episodic_return", **settings):
     with SummaryWriter(folder) as writer:
         for step, value in enumerate(values):
-            writer.add_scalar("eval/episodic_return", value, step)
+            writer.add_scalar(tag, value, step)
     Path(folder, "args.json").write_text(json.dumps({"exp_name": "mine", "env_id": "Env-v0"} | settings))
     return Path(folder)
 
@@ -78,6 +78,13 @@ def test_confidence_intervals():
     close([intervals.student_t(freedom) for freedom in (1, 2, 9, 1000)], [12.706, 4.303, 2.262, 1.962], 1e-3)
     assert report.cell("greedy return", [1, 2, 3]) == f"2.00 ± {4.303 / 3**0.5:.2f}"
     assert report.cell("greedy return", [5]) == "5.00"
+
+
+@pytest.mark.parametrize(("logged", "expected"), [(0, None), (4, 1.5), (100, 94.5), (1000, 989.5)])
+def test_the_training_return_is_the_mean_of_the_last_two_percent_or_ten_values(logged, expected):
+    run_dir = write_run("run", range(logged), tag="charts/episodic_return")
+    (run_dir / "result.json").write_text(json.dumps({"steps": 1, "eval_return": None, "train_seconds": 1}))
+    assert report.figures_of(run_dir)["training return"] == expected
 
 
 def test_a_difference_has_welchs_interval_and_a_verdict():

@@ -15,10 +15,11 @@ Row = dict[str, Any]  # a setting's label, env and count of seeds, and for each 
 def figures_of(run_dir: Path) -> dict[str, float | None]:
     result = result_of(run_dir)
     _, training_returns = scalars(run_dir, "charts/episodic_return")
+    window = max(10, len(training_returns) // 50)  # the last 2%: in a long run, ten episodes are too few
     return {
         "steps": result["steps"],
         "greedy return": result["eval_return"],
-        "training return": float(training_returns[-10:].mean()) if len(training_returns) else None,
+        "training return": float(training_returns[-window:].mean()) if len(training_returns) else None,
         "explained variance": result.get("explained_variance"),
         "reached goal": result.get("reached_stop_reward"),
         "train seconds": result["train_seconds"],
