@@ -1,6 +1,6 @@
 """Plants classic faults in a copy of each script, one at a time, and checks that the quick tests catch every one.
 
-    python tests/plant_faults.py [ddpg cql ppo_lr_schedule ppo_central_critic]
+    python tools/plant_faults.py [ddpg cql ppo_lr_schedule ppo_central_critic]
 
 Tests that compare one file with another do not take part, since both could be wrong together.
 """

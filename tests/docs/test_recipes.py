@@ -56,7 +56,7 @@ def test_a_recipe_is_tested_and_explained(name):
 @pytest.mark.parametrize("name", DIFFS)
 def test_git_patch_and_the_package_give_the_same_tidy_script(name, capsys):
     script, diff = recipe.script_of(DIFFS[name]), ROOT / f"docs/recipes/{name}.diff"
-    assert helpers.main(recipe, [name], capsys)[0] == 0, "after a change to a script, run tests/remake_recipes.py"
+    assert helpers.main(recipe, [name], capsys)[0] == 0, "after a change to a script, run tools/remake_recipes.py"
     shutil.copy(ROOT / script, script)
     shutil.copy(ROOT / script, "mine.py")
     run(["git", "apply", diff])

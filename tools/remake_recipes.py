@@ -1,7 +1,7 @@
 """Makes the diffs of docs/recipes anew. Run it from the checkout, with PYTHONPATH=. unless the project is installed.
 
-    python tests/remake_recipes.py           after a script has changed: carries every recipe over, by a three-way merge
-    python tests/remake_recipes.py sac.py    makes sac.diff from this copy, which must come from today's script
+    python tools/remake_recipes.py           after a script has changed: carries every recipe over, by a three-way merge
+    python tools/remake_recipes.py sac.py    makes sac.diff from this copy, which must come from today's script
 
 A merge that conflicts leaves NAME.py in the current folder. Mend the marked places, and give that file as above.
 """

@@ -1,8 +1,8 @@
 """Measures reference_rl.check: that the originals and the recipes pass, and how many planted faults it finds.
 
-    python tests/measure_check.py seeds 1 2 3 4 5 6 7 8 9 10
-    python tests/measure_check.py faults [ddpg cql ppo_lr_schedule ppo_central_critic]
-    python tests/measure_check.py recipes [sac her ...]
+    python tools/measure_check.py seeds 1 2 3 4 5 6 7 8 9 10
+    python tools/measure_check.py faults [ddpg cql ppo_lr_schedule ppo_central_critic]
+    python tools/measure_check.py recipes [sac her ...]
 
 Run it with the project installed. A seed takes about two minutes of one core, and a fault up to half a minute.
 """

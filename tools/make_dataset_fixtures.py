@@ -1,6 +1,6 @@
 """Writes small datasets, each with the checkpoint of a released cql.py that trained on it.
 
-python tests/make_dataset_fixtures.py CHECKOUT_OF_THE_RELEASE
+python tools/make_dataset_fixtures.py CHECKOUT_OF_THE_RELEASE
 """
 
 import json
