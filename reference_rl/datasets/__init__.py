@@ -17,10 +17,11 @@ from typing import Any
 
 from . import actions, arrays, episodes, fillers, missing, ordering, sources, stored_runs
 from .errors import DatasetError, explained
+from .preparing import fitted_env, prepare
 from .roles import parse_columns
 from .table import Options
 
-__all__ = ["DatasetError", "read"]
+__all__ = ["DatasetError", "fitted_env", "prepare", "read"]
 
 
 def read(
