@@ -1,9 +1,10 @@
-"""Tests a changed copy of one of the four scripts, on tiny problems whose right answers are known.
+"""Tests a changed copy of one of the four scripts, on tiny problems whose right answers are known. Or tests an env.
 
     python -m reference_rl.check mine.py
     python -m reference_rl.check mine.py --skip time-limit -- --n-step 5
+    python -m reference_rl.check --env-id my_env:Homing-v0
 
-What follows `--` goes to every run. The exit status is 1 if a check fails.
+What follows `--` goes to every run. The exit status is 1 if a check fails, or if no script can use the env.
 """
 
 import sys
@@ -17,18 +18,22 @@ import tyro
 
 from reference_rl.check.catalogue import CHECKS, Check
 from reference_rl.check.copies import Copy, Crashed, DoesNotApply, Refused
+from reference_rl.check.env_ids import BadId
+from reference_rl.check.envs import check_env
 from reference_rl.command_lines import refuse, split_at_dashes
 
 
 @dataclass
 class Args:
-    """Test a changed copy of one of the four scripts. Flags after -- go to every run."""
+    """Test a changed copy of one of the four scripts, or an env. Flags after -- go to every run of the copy."""
 
-    script: tyro.conf.Positional[Path]  # your copy, under any name
+    script: tyro.conf.Positional[Path | None] = None  # your copy, under any name
     skip: tuple[str, ...] = ()  # the names of checks that do not apply to it
     only: tuple[str, ...] = ()  # run just these checks
     seed: int = 1  # of every run
     patience: int = 1  # train this many times as long, for a copy that learns slowly
+    env_id: str | None = None  # in place of a copy: an env for one agent or several, named as for a script
+    env_kwargs: str = "{}"  # with --env-id: a JSON object for the env's constructor
 
 
 def chosen_checks(copy: Copy, only: tuple[str, ...]) -> list[Check]:
@@ -54,13 +59,13 @@ def outcome_of(check: Check, copy: Copy) -> tuple[str, str]:
     return ("pass", text) if finding.passed else ("FAIL", f"{text}. Likely cause: {check.likely_cause}")
 
 
-def check_copy(args: Args, flags: list[str], folder: Path) -> bool:
+def run_checks(script: Path, args: Args, flags: list[str], folder: Path) -> bool:
     """Prints a line for each check, and returns whether none failed."""
-    copy = Copy(args.script, flags, args.seed, args.patience, folder)
+    copy = Copy(script, flags, args.seed, args.patience, folder)
     checks = chosen_checks(copy, args.only)
     copy.find_spaces()
     spaces = f"{'images' if copy.images else 'vectors'} and {'Discrete' if copy.discrete else 'Box'} actions"
-    print(f"{args.script}: a copy of {copy.family.name}.py, checked with {spaces}", flush=True)
+    print(f"{script}: a copy of {copy.family.name}.py, checked with {spaces}", flush=True)
 
     verdicts: Counter[str] = Counter()
     for check in checks:
@@ -71,11 +76,9 @@ def check_copy(args: Args, flags: list[str], folder: Path) -> bool:
     return not verdicts["FAIL"]
 
 
-def main() -> None:
-    own_words, flags = split_at_dashes(sys.argv[1:])
-    args = tyro.cli(Args, args=own_words, prog="python -m reference_rl.check")
-    if not args.script.is_file():
-        refuse(f"there is no script {args.script}")
+def check_copy(script: Path, args: Args, flags: list[str]) -> bool:
+    if not script.is_file():
+        refuse(f"there is no script {script}")
     if args.patience < 1:
         refuse("--patience must be at least 1")
     names = [check.name for check in CHECKS]
@@ -83,14 +86,26 @@ def main() -> None:
         if name not in names:
             refuse(f"there is no check {name}: the checks are {', '.join(names)}")
 
-    sys.path.insert(0, str(args.script.resolve().parent))  # for the modules beside it, as when it runs by itself
+    sys.path.insert(0, str(script.resolve().parent))  # for the modules beside it, as when it runs by itself
     try:
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-            passed = check_copy(args, flags, Path(folder))
-    except Refused as refusal:
-        refuse(str(refusal))
+            return run_checks(script, args, flags, Path(folder))
     except Crashed as crash:
-        sys.exit(f"FAIL: {args.script} does not get through a short run: {crash}")
+        sys.exit(f"FAIL: {script} does not get through a short run: {crash}")
+
+
+def main() -> None:
+    own_words, flags = split_at_dashes(sys.argv[1:])
+    args = tyro.cli(Args, args=own_words, prog="python -m reference_rl.check")
+    try:
+        if args.script and (args.env_id, args.env_kwargs) == (None, "{}"):
+            passed = check_copy(args.script, args, flags)
+        elif args.env_id and not flags and args == Args(env_id=args.env_id, env_kwargs=args.env_kwargs):
+            passed = check_env(args.env_id, args.env_kwargs)
+        else:
+            refuse("give either a copy of a script, with its flags, or --env-id, with no flag but --env-kwargs")
+    except (Refused, BadId) as refusal:
+        refuse(str(refusal))
     except KeyboardInterrupt:
         sys.exit(130)
     sys.exit(0 if passed else 1)

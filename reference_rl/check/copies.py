@@ -16,7 +16,7 @@ from types import ModuleType
 from typing import Any
 from unittest import mock
 
-from reference_rl import probes
+from reference_rl.check import probes
 from reference_rl.check.families import TEAM_PPO, family_of
 from reference_rl.command_lines import error_in, values_by_flag
 
@@ -105,12 +105,12 @@ class Copy:
         kwargs = {"probe": name, "discrete": self.discrete, "images": self.images} | kwargs
         if self.family is TEAM_PPO:
             return self.team_probe("Solo", name="AdaptedProbe", **kwargs)
-        return {"env_id": "reference_rl.probes:AdaptedProbe-v0", "env_kwargs": json.dumps(kwargs)}
+        return {"env_id": "reference_rl.check.probes:AdaptedProbe-v0", "env_kwargs": json.dumps(kwargs)}
 
     def team_probe(self, kind: str, **kwargs: Any) -> dict[str, Any]:
         if kind != "Solo" and (self.images or not self.discrete):
             raise DoesNotApply("the copy refuses this probe's spaces: vectors, and Discrete actions")
-        return {"env_id": f"reference_rl.probes:{kind}", "env_kwargs": json.dumps(kwargs)}
+        return {"env_id": f"reference_rl.check.probes:{kind}", "env_kwargs": json.dumps(kwargs)}
 
     def fixed_settings(self, settings: dict[str, Any], rounds: int) -> dict[str, Any]:
         family = self.family

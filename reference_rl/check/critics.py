@@ -65,7 +65,7 @@ def native_envs(copy: Copy) -> Finding:
     if copy.images:
         raise DoesNotApply("the copy refuses this probe's vectors")
     kwargs = json.dumps({"action": "three" if copy.discrete else "box"})
-    env = {"env_id": "reference_rl.probes:NativeProbe-v0", "env_kwargs": kwargs}
+    env = {"env_id": "reference_rl.check.probes:NativeProbe-v0", "env_kwargs": kwargs}
     result = copy.train(env, native_envs=True, gamma=0.0)
     return near("a value of", first_value(copy, result), 1, 0.25)
 

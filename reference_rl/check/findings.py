@@ -1,7 +1,8 @@
 """What a check reports."""
 
 import math
-from typing import NamedTuple
+import textwrap
+from typing import Any, NamedTuple
 
 
 class Finding(NamedTuple):
@@ -26,3 +27,22 @@ def between(what: str, found: float, low: float = -math.inf, high: float = math.
 def both(first: Finding, second: Finding) -> Finding:
     expected = f"{first.expected}, and {second.expected}"
     return Finding(first.passed and second.passed, expected, f"{first.found} and {second.found}")
+
+
+class Problem(NamedTuple):  # of an env
+    kind: str
+    text: str  # one sentence, with the remedy
+    is_fatal: bool = False
+
+
+class Unusable(Exception):
+    """A fatal problem of an env, behind which the check cannot look."""
+
+
+def one_line(value: Any) -> str:
+    return " ".join(str(value).split())
+
+
+def shown(value: Any) -> str:
+    """A user's value, short enough to stand in a sentence."""
+    return textwrap.shorten(repr(value), 80, placeholder=" ...")

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from reference_rl import probes
+from reference_rl.check import probes
 from reference_rl.check.copies import Copy
 from reference_rl.check.findings import Finding, between, near
 

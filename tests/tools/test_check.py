@@ -10,8 +10,8 @@ import pytest
 import helpers
 from helpers import ROOT, run
 from plant_faults import planted
-from reference_rl import probes
 from reference_rl.check import __main__ as check
+from reference_rl.check import probes
 from reference_rl.check.catalogue import CHECKS
 
 
