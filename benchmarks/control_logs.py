@@ -21,7 +21,7 @@ import gymnasium as gym
 import numpy as np
 import tyro
 
-from plants import PLANTS, record
+from reference_rl.plants import PLANTS, record
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 import cql
