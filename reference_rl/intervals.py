@@ -1,31 +1,20 @@
-"""95% confidence intervals over a few seeds."""
-
-import math
+"""95% confidence intervals over a few seeds and episodes. They need SciPy."""
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 
-def student_t(freedom: float) -> float:
-    """The t that holds 95% of Student's distribution. With t = sqrt(n) tan(x), the density is cos(x)**(n - 1)."""
-    edges = np.linspace(0, math.pi / 2, 20_001)
-    middles = (edges[1:] + edges[:-1]) / 2
-    mass = np.cumsum(np.cos(middles) ** (freedom - 1))
-    return math.sqrt(freedom) * math.tan(np.interp(0.95 * mass[-1], mass, edges[1:]))
+def margin_of_mean(*samples: ArrayLike) -> np.ndarray:
+    """Half the width of the interval of a sample's mean over its first axis, which must hold at least two values.
 
+    With several samples, it is Welch's interval for a sum or difference of their means. A bootstrap's would be far too
+    narrow on a few seeds.
+    """
+    from scipy import stats
 
-def margin_of_mean(values: ArrayLike) -> np.ndarray:
-    """Half the width of the interval of the mean over the first axis, which must hold at least two seeds."""
-    by_seed = np.asarray(values)
-    return student_t(len(by_seed) - 1) * by_seed.std(axis=0, ddof=1) / math.sqrt(len(by_seed))
-
-
-def margin_of_difference(a: list[float], b: list[float]) -> float:
-    """Half the width of Welch's interval of mean(a) - mean(b). A bootstrap's would be far too narrow on a few seeds."""
-    variance_a = np.var(a, ddof=1) / len(a)  # of the mean
-    variance_b = np.var(b, ddof=1) / len(b)
-    variance = variance_a + variance_b
-    if variance == 0:
-        return 0.0
-    freedom = variance**2 / (variance_a**2 / (len(a) - 1) + variance_b**2 / (len(b) - 1))
-    return student_t(float(freedom)) * math.sqrt(variance)
+    arrays = [np.asarray(sample, float) for sample in samples]
+    variances = [array.var(axis=0, ddof=1) / len(array) for array in arrays]  # of each mean
+    total = sum(variances)
+    with np.errstate(invalid="ignore"):  # 0 / 0 where nothing varies
+        freedom = 1 / sum((part / total) ** 2 / (len(array) - 1) for part, array in zip(variances, arrays, strict=True))
+    return np.where(total == 0, 0, stats.t.ppf(0.975, freedom) * np.sqrt(total))

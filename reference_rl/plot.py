@@ -9,6 +9,7 @@ import math
 import sys
 import textwrap
 from dataclasses import dataclass
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,7 @@ import tyro
 
 from reference_rl.command_lines import refuse
 from reference_rl.intervals import margin_of_mean
-from reference_rl.run_folders import Curve, Runs, env_of, scalars, settings_of, tags_of
+from reference_rl.run_folders import Curve, Runs, env_of, is_run, scalars, settings_of, tags_of
 from reference_rl.sweep.inputs import digest_of
 from reference_rl.sweep.records import read_record
 
@@ -53,6 +54,7 @@ def traits_of(run_dir: Path) -> dict[str, Any]:
     record = read_record(run_dir) if run_dir.name.startswith("seed-") else None
     if record:
         traits["script"] = record.script[:6]
+        traits["extended_from"] = ", ".join(record.extended_from) or None
         if record.inputs not in (None, digest_of()):
             traits["inputs"] = str(record.inputs)[:6]
     else:
@@ -84,6 +86,23 @@ def grouped(run_dirs: list[Path]) -> dict[str, Runs]:
         for run_dir, own in traits.items():
             panels[env].setdefault(label_of(own, list(traits.values())), []).append(run_dir)
     return panels
+
+
+def one_for_each_seed(run_dirs: list[Path], tag: str) -> list[Path]:
+    """A seed that was run again is no new sample. Its run that got furthest counts, and of equals, the latest."""
+
+    def progress(run_dir: Path) -> tuple[int, float]:
+        return scalars(run_dir, tag)[0].max(initial=-1), (run_dir / "args.json").stat().st_mtime
+
+    by_seed: dict[str, list[Path]] = {}
+    for run_dir in run_dirs:
+        by_seed.setdefault(str(settings_of(run_dir)["seed"]), []).append(run_dir)
+    chosen = []
+    for seed, attempts in by_seed.items():
+        chosen.append(max(attempts, key=progress) if len(attempts) > 1 else attempts[0])
+        if len(attempts) > 1:
+            print(f"seed {seed} was run {len(attempts)} times alike: drawing {chosen[-1]}", file=sys.stderr)
+    return chosen
 
 
 # ---- Drawing ----
@@ -126,6 +145,15 @@ def draw_variant(axes: Any, curves: list[Curve], index: int) -> Any:
     return line
 
 
+def extent_of(curves: list[Curve]) -> str:
+    """What stands behind a mean. The last episodes of equal runs end a few steps apart, which is no cut."""
+    seeds = "1 seed" if len(curves) == 1 else f"{len(curves)} seeds"
+    ends = [steps[-1] for steps, _ in curves]
+    if min(ends) < 0.95 * max(ends):
+        return f"{seeds}; the mean ends with the shortest, at step {min(ends):,.0f}"
+    return seeds
+
+
 def draw_curves(axes: Any, runs: Runs, tag: str, variants: list[str] | None = None) -> None:
     """One panel. A variant's place among `variants` sets its colour, so that it is the same in all panels."""
     lines = {}
@@ -133,8 +161,7 @@ def draw_curves(axes: Any, runs: Runs, tag: str, variants: list[str] | None = No
         curves = [thinned(*scalars(run_dir, tag)) for run_dir in run_dirs]
         curves = [(steps, values) for steps, values in curves if len(steps)]
         if curves:
-            seeds = "1 seed" if len(curves) == 1 else f"{len(curves)} seeds"
-            lines[f"{label} ({seeds})"] = draw_variant(axes, curves, (variants or list(runs)).index(label))
+            lines[f"{label} ({extent_of(curves)})"] = draw_variant(axes, curves, (variants or list(runs)).index(label))
     axes.set_xlabel("steps")
     axes.set_ylabel(tag, parse_math=False)
     axes.grid(alpha=0.3)
@@ -149,8 +176,10 @@ def draw_curves(axes: Any, runs: Runs, tag: str, variants: list[str] | None = No
 def draw(panels: dict[str, Runs], tag: str, path: Path) -> None:
     try:
         from matplotlib.figure import Figure
+
+        import_module("scipy")  # for the bands
     except ImportError:
-        raise CannotDraw("the curves need pip install matplotlib; then run the same command again") from None
+        raise CannotDraw("the curves need pip install matplotlib scipy; then run the same command again") from None
     columns, rows = min(len(panels), 3), math.ceil(len(panels) / 3)
     figure = Figure(figsize=(1 + 5.5 * columns, 4.2 * rows), layout="constrained")
     variants = list(dict.fromkeys(label for runs in panels.values() for label in runs))
@@ -180,12 +209,16 @@ def main() -> None:
         refuse("give at least one folder")
     run_dirs = []
     for folder in args.folders:
-        found = sorted(path.parent.resolve() for path in folder.rglob("args.json"))
+        found = sorted(path.parent.resolve() for path in folder.rglob("args.json") if is_run(path.parent))
         if not found:
             refuse(f"there is no run in {folder}")
         run_dirs += found
+    panels = grouped(list(dict.fromkeys(run_dirs)))
+    for runs in panels.values():
+        for label in runs:
+            runs[label] = one_for_each_seed(runs[label], args.tag)
     try:
-        draw(grouped(list(dict.fromkeys(run_dirs))), args.tag, args.out)
+        draw(panels, args.tag, args.out)
     except CannotDraw as error:
         refuse(str(error))
 

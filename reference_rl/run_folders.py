@@ -26,6 +26,15 @@ def settings_of(run_dir: Path) -> dict[str, Any]:
     return json.loads((run_dir / "args.json").read_bytes())
 
 
+def is_run(folder: Path) -> bool:
+    """Other programs write files called args.json too."""
+    try:
+        settings = settings_of(folder)
+    except (OSError, ValueError):
+        return False
+    return isinstance(settings, dict) and isinstance(settings.get("exp_name"), str) and "seed" in settings
+
+
 def result_of(run_dir: Path) -> dict[str, Any]:
     return json.loads((run_dir / "result.json").read_bytes())
 

@@ -53,14 +53,16 @@ def parse_args(words: list[str]) -> Args:
 
 
 def show_results(runs: Runs, args: Args) -> None:
-    rows = report.summarize(runs)
+    rows = report.summarize(runs, len(set(args.seeds)))
     (args.out / "summary.json").write_text(json.dumps(rows, indent=2))
-    print(report.table(rows))
+    try:
+        print(report.table(rows))
+    except ModuleNotFoundError:
+        print("warning: the table needs pip install scipy; then run the same command again", file=sys.stderr)
 
     panels: dict[str, Runs] = {}
     for label, run_dirs in runs.items():
         panels.setdefault(env_of(run_dirs[0]), {})[report.variant_of(label)] = run_dirs
-    (args.out / "curves.png").unlink(missing_ok=True)  # an earlier figure must not stand beside this summary
     try:
         plot.draw(panels, args.curve, args.out / "curves.png")
     except plot.CannotDraw as error:
@@ -87,8 +89,12 @@ def main() -> None:
         run_dirs = [job.run_dir for job in own_jobs if job.run_dir not in failures]
         if run_dirs:
             finished[label] = run_dirs
+    for name in ("summary.json", "curves.png"):  # an earlier sweep's must not pass for this one's
+        (args.out / name).unlink(missing_ok=True)
     if finished:
         show_results(finished, args)
+        if history := jobs[0].record.extended_from:
+            print(f"\nThe runs were extended from {', then '.join(history)}, so fresh runs may differ.")
     for run_dir, cause in failures.items():
         print(f"failed: {run_dir}: {cause}", file=sys.stderr)
     sys.exit(1 if failures else 0)

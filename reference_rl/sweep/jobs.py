@@ -1,12 +1,17 @@
 """One run of a sweep: start it, resume it or skip it. This happens in a thread of the sweep, or in a Ray worker."""
 
+import itertools
+import json
 import os
+import signal
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import IO
+
+import filelock
 
 from reference_rl.command_lines import error_in
 from reference_rl.sweep.inputs import digest_of
@@ -38,37 +43,65 @@ def run(job: Job, interrupts: list[int]) -> str | None:
     if interrupts:
         return "interrupted"
     try:
-        with job.log_path.open("ab") as lock:
-            if not try_to_lock(lock):
-                say(f"waiting for the process that still runs {job.run_dir}")
-            while not try_to_lock(lock):
-                if interrupts:
-                    return "interrupted"
-                time.sleep(POLL_SECONDS)
-            bring_to_an_end(job, lock, interrupts)
+        with wait_for_lock(job.run_dir.with_suffix(".lock"), interrupts):  # against another sweep
+            take_over(job, interrupts)
+        if json.loads((job.run_dir / "result.json").read_bytes()).get("diverged"):
+            return f"its critic has diverged (see {job.log_path})"
     except (JobFailed, OSError) as error:
         return str(error)
     return None
+
+
+def run_in_ray_worker(job: Job) -> str | None:
+    """Ray cancels a task through Python's handler of SIGINT, which a cluster started in the background lacks."""
+    interrupts: list[int] = []
+    usual = signal.signal(signal.SIGINT, lambda number, frame: interrupts.append(number))
+    try:
+        return run(job, interrupts)
+    finally:
+        signal.signal(signal.SIGINT, usual)
 
 
 def say(message: str) -> None:
     print(f"{message}\n", end="", file=sys.stderr, flush=True)  # in one piece, as other jobs print too
 
 
-def try_to_lock(file: IO[bytes]) -> bool:
-    """The script inherits the lock, so a run that outlives its sweep or its Ray worker is never started twice."""
-    if sys.platform == "win32":
-        return True  # there, the script's own lock refuses the second start
-    import fcntl
+def wait_for_lock(path: Path, interrupts: list[int]) -> filelock.AcquireReturnProxy:
+    lock = filelock.FileLock(path)
+    for attempt in itertools.count():
+        with suppress(filelock.Timeout):
+            return lock.acquire(timeout=0)
+        if attempt == 0:
+            say(f"waiting for the process that holds {path}")
+        if interrupts:
+            break
+        time.sleep(POLL_SECONDS)
+    raise JobFailed("interrupted")
 
-    try:
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
+
+def take_over(job: Job, interrupts: list[int]) -> None:
+    """A script may outlive its sweep or its Ray worker. It holds its folder's lock, but only once it has started up."""
+    script_lock = job.run_dir / "lock"
+    while True:
+        if script_lock.exists():
+            with wait_for_lock(script_lock, interrupts):
+                pass
+        try:
+            return bring_to_an_end(job, interrupts)
+        except JobFailed:
+            if interrupts or not is_held(script_lock):
+                raise
+
+
+def is_held(path: Path) -> bool:
+    if not path.exists():
+        return False
+    with suppress(filelock.Timeout), filelock.FileLock(path, timeout=0):
         return False
     return True
 
 
-def bring_to_an_end(job: Job, lock: IO[bytes], interrupts: list[int]) -> None:
+def bring_to_an_end(job: Job, interrupts: list[int]) -> None:
     args_path, result_path = job.run_dir / "args.json", job.run_dir / "result.json"
     earlier = None
     if has_started(job.run_dir):
@@ -83,11 +116,11 @@ def bring_to_an_end(job: Job, lock: IO[bytes], interrupts: list[int]) -> None:
 
     require_same_inputs(job)
     old_args, old_result = written_at(args_path), written_at(result_path)
-    old_log_size = job.log_path.stat().st_size
+    old_log_size = job.log_path.stat().st_size if job.log_path.exists() else 0
     write_record(job.run_dir, job.record)
-    status = wait_for(start(job, lock, resume=earlier is not None), interrupts)
+    status = wait_for(start(job, resume=earlier is not None), interrupts)
 
-    if written_at(result_path) in (None, old_result):  # not the status, since a missed --as-test is a result too
+    if status not in (0, 1) or written_at(result_path) in (None, old_result):  # a missed --as-test is 1, and a result
         if earlier and written_at(args_path) == old_args:  # the script did not take the new flags
             write_record(job.run_dir, earlier)
         output = job.log_path.read_bytes()[old_log_size:].decode(errors="replace")
@@ -105,7 +138,7 @@ def written_at(path: Path) -> int | None:
     return path.stat().st_mtime_ns if path.exists() else None
 
 
-def start(job: Job, lock: IO[bytes], resume: bool) -> subprocess.Popen:
+def start(job: Job, resume: bool) -> subprocess.Popen:
     say(f"{'resuming' if resume else 'starting'} {job.run_dir}")
     folder_flag = "--resume" if resume else "--run-dir"
     import_path = [str(job.script_dir), os.environ.get("PYTHONPATH")]  # as if the script ran where it lies
@@ -120,7 +153,6 @@ def start(job: Job, lock: IO[bytes], resume: bool) -> subprocess.Popen:
             stderr=log,
             cwd=job.working_dir,
             env=environment,
-            pass_fds=[] if sys.platform == "win32" else [lock.fileno()],
             start_new_session=True,  # or a Ctrl-C would reach it twice: from the terminal, and from the sweep
         )
 
@@ -128,15 +160,11 @@ def start(job: Job, lock: IO[bytes], resume: bool) -> subprocess.Popen:
 def wait_for(script: subprocess.Popen, interrupts: list[int]) -> int:
     """Returns the exit status. Meanwhile, it passes each interrupt on, once."""
     passed_on = 0
-    while script.returncode is None:
-        try:
-            if passed_on < len(interrupts):
-                passed_on += 1
-                ask_to_save(script)
-            time.sleep(POLL_SECONDS)
-            script.poll()
-        except KeyboardInterrupt:  # this is how Ray cancels a task
-            interrupts.append(0)
+    while script.poll() is None:
+        if passed_on < len(interrupts):
+            passed_on += 1
+            ask_to_save(script)
+        time.sleep(POLL_SECONDS)
     return script.returncode
 
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from reference_rl.command_lines import refuse, values_by_flag
 from reference_rl.sweep.inputs import digest_of, input_files
 from reference_rl.sweep.jobs import Job
-from reference_rl.sweep.records import Record, has_started, other_origin, read_record
+from reference_rl.sweep.records import UNFINISHED, Record, earlier_budgets, has_started, other_origin, read_record
 
 SET_BY_THE_SWEEP = {"seed", "run-dir", "resume"}
 LONGEST_NAME = 255  # of a folder, in bytes
@@ -102,10 +102,12 @@ def make_jobs(settings: list[Setting], seeds: list[int], out: Path) -> dict[str,
         inputs = input_files(setting.script, values_by_flag(setting.flags), out)
         jobs[setting.label] = []
         for seed in seeds:
-            record = Record(script_digest, [*setting.flags, "--seed", str(seed)], digest_once(*inputs))
-            job = Job(folder / f"seed-{seed}", record, snapshot, inputs, setting.script.parent, Path.cwd())
+            run_dir, flags = folder / f"seed-{seed}", [*setting.flags, "--seed", str(seed)]
+            record = Record(script_digest, flags, digest_once(*inputs), extended_from=earlier_budgets(run_dir, flags))
+            job = Job(run_dir, record, snapshot, inputs, setting.script.parent, Path.cwd())
             jobs[setting.label].append(job)
         refuse_other_origins(folder, record)
+    refuse_unlike_histories([job for own_jobs in jobs.values() for job in own_jobs])
 
     for snapshot, source in snapshots.items():
         if not snapshot.exists() or snapshot.read_bytes() != source:
@@ -120,3 +122,14 @@ def refuse_other_origins(folder: Path, wanted: Record) -> None:
         difference = other_origin(read_record(run_dir), wanted)
         if difference:
             refuse(f"{run_dir} {difference}: give another --out, or delete {folder}")
+
+
+def refuse_unlike_histories(jobs: list[Job]) -> None:
+    """Schedules run over the budget. So a run whose budget was raised differs from one that had it from the start."""
+    extended = max(jobs, key=lambda job: len(job.record.extended_from))
+    history = extended.record.extended_from
+    stopped_anywhere = any(budget.endswith(UNFINISHED) for budget in history)  # no two runs at the same step
+    for job in jobs:
+        if job is not extended and (job.record.extended_from != history or stopped_anywhere):
+            problem = f"{extended.run_dir} began with {history[0]}, so it cannot be compared with {job.run_dir}"
+            refuse(f"{problem}: give another --out, or delete {extended.run_dir.parent}")

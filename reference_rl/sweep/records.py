@@ -1,17 +1,22 @@
 """Beside each run's folder lies a record of what made it. It decides whether a later sweep may count the run."""
 
 import json
-from dataclasses import asdict, dataclass
+import math
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from reference_rl.command_lines import values_by_flag
+from reference_rl.whole_files import replacing
 
-LIMITS = {  # the flags that end a run, and their names in args.json
+BUDGETS = {  # the flags that set a run's length, and their names in args.json
     "total-timesteps": "total_timesteps",
     "stop-timesteps": "total_timesteps",
     "stop-iters": "stop_iters",
-    "stop-reward": "stop_reward",
 }
+LIMITS = BUDGETS | {"stop-reward": "stop_reward"}
+UNFINISHED = " (unfinished)"
 
 
 @dataclass
@@ -20,6 +25,7 @@ class Record:
     flags: list[str]
     inputs: str | None = None  # the digest of the user's modules and data; the records of version 0.2 have none
     result: str | None = None  # the digest of result.json, once these flags have led to one
+    extended_from: list[str] = field(default_factory=list)  # the smaller budgets under which the run has trained
 
 
 def record_path(run_dir: Path) -> Path:
@@ -32,13 +38,13 @@ def read_record(run_dir: Path) -> Record | None:
 
 
 def write_record(run_dir: Path, record: Record) -> None:
-    draft = record_path(run_dir).with_suffix(".partial")  # renamed once whole, so that a kill leaves a whole record
-    draft.write_text(json.dumps(asdict(record)))
-    draft.replace(record_path(run_dir))
+    with replacing(record_path(run_dir)) as file:
+        file.write(json.dumps(asdict(record)).encode())
 
 
 def has_started(run_dir: Path) -> bool:
-    return any((run_dir / name).exists() for name in ("args.json", "checkpoint.pt", "result.json"))
+    """Whether the folder holds any work. A run that was killed before its first checkpoint starts afresh."""
+    return (run_dir / "checkpoint.pt").exists() or (run_dir / "result.json").exists()
 
 
 def other_origin(record: Record | None, wanted: Record) -> str | None:
@@ -60,18 +66,33 @@ def cannot_resume(run_dir: Path, record: Record, wanted: Record) -> str | None:
     for name in values_by_flag(record.flags):
         if name not in flags:
             return f"ran with --{name}, which a resume would keep"
-    if not (run_dir / "args.json").exists():  # it was killed before its first step
-        return None
-    settings = json.loads((run_dir / "args.json").read_bytes())
-    for flag, name in LIMITS.items():
-        if flags.get(flag) and name in settings and is_lower(flags[flag][0], settings[name]):
+    for flag, typed, limit in limits_of(run_dir, wanted.flags, LIMITS):
+        if typed < limit:
             return f"may have gone past --{flag} {flags[flag][0]}"
     return None
 
 
-def is_lower(typed: str, limit: float | None) -> bool:
-    try:
-        number = float(typed)
-    except ValueError:  # None, or a slip that the script will name
-        return False
-    return limit is None or number < limit
+def earlier_budgets(run_dir: Path, flags: list[str]) -> list[str]:
+    """The smaller budgets under which the run will have trained, once it has gone on with these flags."""
+    record = read_record(run_dir) if has_started(run_dir) else None
+    if record is None:
+        return []
+    raised = [f"--{flag} {limit:.0f}" for flag, typed, limit in limits_of(run_dir, flags, BUDGETS) if typed > limit]
+    if not raised:
+        return record.extended_from
+    latest = " ".join(raised) + ("" if (run_dir / "result.json").exists() else UNFINISHED)
+    return list(dict.fromkeys([*record.extended_from, latest]))
+
+
+def limits_of(run_dir: Path, words: list[str], names: dict[str, str]) -> Iterator[tuple[str, float, float]]:
+    """Each of these flags that was typed, with its value, and the value that the run has had so far."""
+    path, flags = run_dir / "args.json", values_by_flag(words)
+    settings = json.loads(path.read_bytes()) if path.exists() else {}
+    for flag, name in names.items():
+        if flags.get(flag) and name in settings:
+            with suppress(ValueError):  # a slip, which the script will name
+                yield flag, as_limit(flags[flag][0]), as_limit(settings[name])
+
+
+def as_limit(value: str | float | None) -> float:
+    return math.inf if value in (None, "None") else float(str(value))

@@ -6,19 +6,27 @@ from typing import Any
 
 import numpy as np
 
-from reference_rl.intervals import margin_of_difference, margin_of_mean
-from reference_rl.run_folders import Runs, env_of, result_of, scalars
+from reference_rl.intervals import margin_of_mean
+from reference_rl.run_folders import Runs, env_of, result_of, scalars, settings_of
 
 Row = dict[str, Any]  # a setting's label, env and count of seeds, and for each figure, a list with every seed's value
 
+OFFLINE_FIGURES = {"q_data": "Q on the data", "q_policy": "Q on the policy", "action_distance": "action distance"}
+BY_EPISODE = "episode returns"  # [seeds, episodes], for the intervals and not for a column
 
-def figures_of(run_dir: Path) -> dict[str, float | None]:
+
+def figures_of(run_dir: Path) -> dict[str, Any]:
     result = result_of(run_dir)
     _, training_returns = scalars(run_dir, "charts/episodic_return")
     window = max(10, len(training_returns) // 50)  # the last 2%: in a long run, ten episodes are too few
-    return {
-        "steps": result["steps"],
-        "greedy return": result["eval_return"],
+    figures = {"steps": result["steps"]}
+    if result["eval_return"] is None:
+        figures |= {name: result.get(key) for key, name in OFFLINE_FIGURES.items()}
+    else:
+        by_episode = result.get("episode_returns")
+        figures["episodes"] = len(by_episode) if by_episode else settings_of(run_dir).get("eval_episodes")
+        figures |= {"greedy return": result["eval_return"], BY_EPISODE: by_episode}
+    return figures | {
         "training return": float(training_returns[-window:].mean()) if len(training_returns) else None,
         "explained variance": result.get("explained_variance"),
         "reached goal": result.get("reached_stop_reward"),
@@ -26,17 +34,28 @@ def figures_of(run_dir: Path) -> dict[str, float | None]:
     }
 
 
-def summarize(runs: Runs) -> list[Row]:
+def summarize(runs: Runs, seeds: int) -> list[Row]:
+    """`runs` are those that have a result, out of so many seeds."""
     rows = []
     for label, run_dirs in runs.items():
         row: Row = {"setting": label, "env": env_of(run_dirs[0]), "seeds": len(run_dirs)}
+        if len(run_dirs) < seeds:
+            row["failed seeds"] = seeds - len(run_dirs)
         by_seed = [figures_of(run_dir) for run_dir in run_dirs]
         for name in by_seed[0]:
-            values = [figures[name] for figures in by_seed]
+            values = [figures.get(name) for figures in by_seed]
             if None not in values:
                 row[name] = values
         rows.append(row)
     return rows
+
+
+def by_start(row: Row, name: str) -> np.ndarray | None:
+    """Each evaluation episode's mean over the seeds. All seeds play the same starts, and so share their luck."""
+    if name != "greedy return" or BY_EPISODE not in row:
+        return None
+    counts = set(row["episodes"])
+    return np.mean(row[BY_EPISODE], axis=0) if len(counts) == 1 and counts != {1} else None
 
 
 def variant_of(label: str) -> str:
@@ -53,12 +72,20 @@ def table(rows: list[Row]) -> str:
         on_env = [row for row in rows if row["env"] == env]
         first = on_env[0]
         for row in on_env:
-            line = {name: cell(name, value) for name, value in row.items() if name != "env"}
+            line = {name: cell(row, name) for name in row if name not in ("env", BY_EPISODE)}
             if row is not first and score in row and score in first:
-                line[f"{score} less the first's"] = difference(row[score], first[score])
+                line[f"{score} less the first's"] = difference(row, first, score)
             lines.append(line)
 
-    paragraphs = [markdown(lines), "± and brackets are 95% confidence intervals."]
+    note = "± and brackets are 95% confidence intervals over the seeds."
+    evaluated = [row for row in rows if "greedy return" in row]
+    if any(by_start(row, "greedy return") is None for row in evaluated):
+        note += (
+            " They may miss the luck of the evaluation's starts: that needs two or more episodes, and their returns."
+        )
+    elif evaluated:
+        note += " The greedy return's cover the evaluation's episodes too."
+    paragraphs = [markdown(lines), note]
     if len(envs) > 1 and all(score in row for row in rows):
         paragraphs.append(across_envs(rows, score))
     return "\n\n".join(paragraphs)
@@ -78,23 +105,30 @@ def digits_for(number: float) -> int:
     return 1 if abs(number) >= 100 else 2
 
 
-def cell(name: str, value: Any) -> str:
+def cell(row: Row, name: str) -> str:
+    value = row[name]
     if not isinstance(value, list):
         return str(value)
     if name == "reached goal":
         return f"{sum(value)} of {len(value)}"
-    mean = float(np.mean(value))
-    digits = 0 if name == "steps" else digits_for(mean)
-    if len(value) == 1 or (name == "steps" and len(set(value)) == 1):
+    mean, is_count = float(np.mean(value)), name in ("steps", "episodes")
+    digits = 0 if is_count else digits_for(mean)
+    if len(value) == 1 or (is_count and len(set(value)) == 1):
         return f"{mean:,.{digits}f}"
-    return f"{mean:,.{digits}f} ± {margin_of_mean(value):,.{digits}f}"
+    starts = by_start(row, name)
+    margin = margin_of_mean(value) if starts is None else margin_of_mean(value, starts)
+    return f"{mean:,.{digits}f} ± {margin:,.{digits}f}"
 
 
-def difference(values: list[float], baseline: list[float]) -> str:
-    gain = float(np.mean(values) - np.mean(baseline))
-    if min(len(values), len(baseline)) == 1:
+def difference(row: Row, baseline: Row, name: str) -> str:
+    samples = [row[name], baseline[name]]
+    gain = float(np.mean(row[name]) - np.mean(baseline[name]))
+    if min(map(len, samples)) == 1:
         return f"{gain:+,.{digits_for(gain)}f}, from one seed"
-    margin = margin_of_difference(values, baseline)
+    ours, theirs = by_start(row, name), by_start(baseline, name)
+    if ours is not None and theirs is not None:  # on the same starts, only the luck that they do not share counts
+        samples += [ours - theirs] if len(ours) == len(theirs) else [ours, theirs]
+    margin = float(margin_of_mean(*samples))
     return with_verdict(gain, gain - margin, gain + margin, digits_for(max(abs(gain), margin)))
 
 
@@ -119,10 +153,8 @@ def scaled_scores(rows: list[Row], score: str) -> dict[str, list[np.ndarray]]:
 
 def across_envs(rows: list[Row], score: str) -> str:
     """The interquartile mean, with a stratified bootstrap (Agarwal et al. 2021, https://arxiv.org/abs/2108.13264)."""
-    try:
-        from scipy import stats
-    except ImportError:
-        return "The mean over the envs needs pip install scipy; then run the same command again."
+    from scipy import stats
+
     variants = scaled_scores(rows, score)
     if not variants:
         return "The mean over the envs needs a variant with two or more seeds on each."
@@ -147,5 +179,7 @@ def across_envs(rows: list[Row], score: str) -> str:
         if by_env is not first:
             line["less the first's"] = with_verdict(*with_interval(gain, by_env + first), digits=2)
         lines.append(line)
-    note = "On each env, this sweep's worst run scores 0 and its best 1. Few seeds flatter a bootstrap."
+    note = (
+        "On each env, the worst run scores 0 and the best 1. The bootstrap resamples seeds alone, and few flatter it."
+    )
     return f"{markdown(lines)}\n\n{note}"

@@ -5,11 +5,11 @@ import signal
 import sys
 from concurrent.futures import ThreadPoolExecutor, wait
 
-from reference_rl import command_lines
+from reference_rl import command_lines, whole_files
 from reference_rl.command_lines import refuse
 from reference_rl.sweep import inputs, records
 from reference_rl.sweep import jobs as jobs_module
-from reference_rl.sweep.jobs import POLL_SECONDS, Job, run
+from reference_rl.sweep.jobs import POLL_SECONDS, Job, run, run_in_ray_worker
 
 
 def run_locally(jobs: list[Job], workers: int | None) -> list[str | None]:
@@ -32,12 +32,18 @@ def run_on_ray(jobs: list[Job], address: str) -> list[str | None]:
         ray.init(address=address)
     except (ConnectionError, ValueError) as error:
         refuse(f"cannot reach Ray at {address}: {error}")
-    for module in (command_lines, inputs, records, jobs_module):  # so that the nodes need not have this package
+    for module in (
+        command_lines,
+        whole_files,
+        inputs,
+        records,
+        jobs_module,
+    ):  # so that the nodes need not have this package
         ray.cloudpickle.register_pickle_by_value(module)
 
     interrupts = collect_interrupts()
-    remote_run = ray.remote(num_cpus=1, max_retries=10)(run)  # a job whose worker dies resumes from its checkpoint
-    tasks = [remote_run.options(num_gpus=int("--cuda" in job.record.flags)).remote(job, []) for job in jobs]
+    remote_run = ray.remote(num_cpus=1, max_retries=10)(run_in_ray_worker)  # a job whose worker dies is resumed
+    tasks = [remote_run.options(num_gpus=int("--cuda" in job.record.flags)).remote(job) for job in jobs]
     unfinished, passed_on = tasks, 0
     while unfinished:
         if passed_on < len(interrupts):

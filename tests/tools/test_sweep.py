@@ -9,6 +9,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import filelock
 import numpy as np
 import pytest
 from matplotlib.figure import Figure
@@ -19,9 +20,9 @@ import cql
 import helpers
 import ppo_lr_schedule
 from helpers import ROOT, close, flags, run, small, wait_for
-from reference_rl import intervals, plot
+from reference_rl import plot, whole_files
 from reference_rl.command_lines import error_in
-from reference_rl.run_folders import result_of, scalars
+from reference_rl.run_folders import result_of
 from reference_rl.sweep import __main__ as sweep
 from reference_rl.sweep import jobs, plan, report
 
@@ -39,9 +40,11 @@ folder.mkdir(exist_ok=True)
 (folder / "result.json").unlink(missing_ok=True)
 steps = int(flags.get("--total-timesteps", 10))
 (folder / "args.json").write_text(json.dumps({"exp_name": "mock", "total_timesteps": steps}))
+more = {}
 score = 1
 exec(flags.get("--do", ""))
-(folder / "result.json").write_text(json.dumps({"steps": steps, "eval_return": score, "train_seconds": time.time()}))
+result = {"steps": steps, "eval_return": score, "train_seconds": time.time()}
+(folder / "result.json").write_text(json.dumps(result | more))
 """
 
 
@@ -67,7 +70,7 @@ def write_run(folder, values, tag="eval/episodic_return", **settings):
     with SummaryWriter(folder) as writer:
         for step, value in enumerate(values):
             writer.add_scalar(tag, value, step)
-    Path(folder, "args.json").write_text(json.dumps({"exp_name": "mine", "env_id": "Env-v0"} | settings))
+    Path(folder, "args.json").write_text(json.dumps({"exp_name": "mine", "env_id": "Env-v0", "seed": 1} | settings))
     return Path(folder)
 
 
@@ -75,9 +78,44 @@ def write_run(folder, values, tag="eval/episodic_return", **settings):
 
 
 def test_confidence_intervals():
-    close([intervals.student_t(freedom) for freedom in (1, 2, 9, 1000)], [12.706, 4.303, 2.262, 1.962], 1e-3)
-    assert report.cell("greedy return", [1, 2, 3]) == f"2.00 ± {4.303 / 3**0.5:.2f}"
-    assert report.cell("greedy return", [5]) == "5.00"
+    assert report.cell({"x": [1, 2, 3]}, "x") == f"2.00 ± {4.303 / 3**0.5:.2f}"
+    assert [report.cell({"x": values}, "x") for values in ([5], [5, 5])] == ["5.00", "5.00 ± 0.00"]
+
+
+def row_of(by_episode):
+    counts = [len(returns) for returns in by_episode]
+    return {"greedy return": list(np.mean(by_episode, axis=1)), "episode returns": by_episode, "episodes": counts}
+
+
+def test_an_interval_covers_the_starts_that_all_seeds_share():
+    """The seeds agree, so all the doubt is that of a mean of two episodes: t(1) * 40."""
+    assert report.cell(row_of([[-10, -90]] * 3), "greedy return") == f"-50.00 ± {12.7062 * 40:.2f}"
+
+
+def test_a_difference_counts_only_the_luck_that_the_settings_do_not_share():
+    baseline = row_of([[0, 100, 500]] * 2)
+    assert report.difference(row_of([[5, 105, 505]] * 2), baseline, "greedy return") == "+5.00 (+5.00 to +5.00)"
+    assert "within the noise" in report.difference(row_of([[0, 100, 515]] * 2), baseline, "greedy return")
+
+
+def test_the_table_counts_the_episodes_and_says_what_its_intervals_cover(swept):
+    output = swept("2", "--", "--do", "more = {'episode_returns': [0, 2]}")[1].out
+    assert "| episodes | greedy return |" in output and "| 2 | 1.00 ± 12.71 |" in output and "episodes too" in output
+    assert "may miss the luck" in swept("2", "--", "--do", "more = {'episode_returns': [1]}")[1].out
+
+
+def test_a_diverged_run_is_a_failure_every_time(swept):
+    for _ in range(2):
+        status, output = swept("2", "--", "--do", "more = {'diverged': flags['--seed'] == '2'}")
+        assert status == 1 and "seed-2: its critic has diverged" in output.err
+        assert "| seeds | failed seeds |" in output.out and "| defaults | 1 | 1 |" in output.out and scores() == [1]
+    assert swept("--", "--do", "more = {'diverged': True}")[0] == 1 and not Path("out/summary.json").exists()
+
+
+def test_without_scipy_the_results_are_kept(swept, monkeypatch):
+    monkeypatch.setitem(sys.modules, "scipy", None)
+    status, output = swept("2")
+    assert status == 0 and "pip install scipy" in output.err and scores() == [1, 1]
 
 
 @pytest.mark.parametrize(("logged", "expected"), [(0, None), (4, 1.5), (100, 94.5), (1000, 989.5)])
@@ -91,7 +129,7 @@ def test_a_difference_has_welchs_interval_and_a_verdict():
     for values, verdict in (([2.0, 3, 7, 8], ", within the noise"), ([21.0, 22, 27, 28], "")):
         low, high = stats.ttest_ind(values, [1.0, 2, 3], equal_var=False).confidence_interval()
         expected = f"{np.mean(values) - 2:+.2f} ({low:+.2f} to {high:+.2f}){verdict}"
-        assert report.difference(values, [1.0, 2, 3]) == expected
+        assert report.difference({"x": values}, {"x": [1.0, 2, 3]}, "x") == expected
 
 
 def test_the_interquartile_mean_resamples_within_each_env():
@@ -123,6 +161,34 @@ def test_each_seed_has_its_own_line_and_few_seeds_have_no_band(seeds, bands):
     plot.draw_curves(axes, {"mine": run_dirs}, "eval/episodic_return")
     assert [line.get_ydata()[1] for line in axes.lines] == [*range(seeds), (seeds - 1) / 2]
     assert len(axes.collections) == bands
+
+
+def test_a_seed_counts_once_with_its_longest_run(capsys, monkeypatch):
+    for name, values, seed in (("a", [1, 2, 3], 1), ("b", [1, 2, 3], 1), ("abandoned", [1], 1), ("c", [3, 4, 5], 2)):
+        write_run(f"runs/{name}", values, seed=seed)
+    figures = []
+    monkeypatch.setattr(Figure, "savefig", lambda figure, *_, **__: figures.append(figure))
+    assert "seed 1 was run 3 times" in helpers.main(plot, ["runs"], capsys)[1].err
+    (axes,) = figures[0].axes
+    assert axes.get_legend().get_texts()[0].get_text() == "mine (2 seeds)"
+    close(axes.lines[-1].get_ydata(), [2, 3, 4])
+
+
+def test_the_legend_says_where_a_short_run_ends_the_mean():
+    axes = Figure().add_subplot()
+    plot.draw_curves(axes, {"a": [write_run("long", range(9)), write_run("short", range(3))]}, "eval/episodic_return")
+    assert axes.get_legend().get_texts()[0].get_text() == "a (2 seeds; the mean ends with the shortest, at step 2)"
+
+
+def test_another_programs_args_json_is_skipped(capsys, monkeypatch):
+    monkeypatch.setattr(Figure, "savefig", lambda *_, **__: None)
+    for number, text in enumerate([b'{"lr": 0.1}', b"[1]", b"lr: 0.1", b"\xff"]):
+        Path(f"runs/{number}").mkdir(parents=True)
+        Path(f"runs/{number}/args.json").write_bytes(text)
+    status, output = helpers.main(plot, ["runs"], capsys)
+    assert status == 2 and "there is no run in runs" in output.err
+    write_run("runs/ours", [1, 2])
+    assert helpers.main(plot, ["runs"], capsys)[0] == 0
 
 
 def test_only_long_curves_are_thinned_and_a_nan_is_left_out():
@@ -260,9 +326,24 @@ def test_a_run_without_its_checkpoint_counts_for_its_own_flags_only(swept):
 
 def test_a_larger_budget_goes_on_and_a_smaller_one_is_refused(swept):
     swept("--", "--total-timesteps", "10")
-    assert "| defaults | 1 | 20 |" in swept("--", "--total-timesteps", "20")[1].out
+    for _ in range(2):
+        output = swept("--", "--total-timesteps", "20")[1].out
+        assert "| defaults | 1 | 20 |" in output and "extended from --total-timesteps 10," in output
     status, output = swept("--", "--total-timesteps", "1e1")
     assert status == 1 and "gone past --total-timesteps" in output.err
+
+
+@pytest.mark.parametrize("lost", ["seed-2", "seed-2/result.json"], ids=["fresh", "interrupted"])
+@pytest.mark.parametrize("first_budget", [[], ["--total-timesteps", "10"]], ids=["default", "typed"])
+def test_an_extended_run_is_compared_only_with_its_like(swept, lost, first_budget):
+    swept("2", "--", *first_budget)
+    shutil.move(f"out/defaults/{lost}", "elsewhere")
+    before = helpers.contents("out")
+    status, output = swept("2", "--", "--total-timesteps", "20")
+    assert status == 2 and "seed-1 began with --total-timesteps 10" in output.err and helpers.contents("out") == before
+    assert swept("2", "--", "--total-timesteps", "10")[0] == 0
+    assert swept("2", "--", "--total-timesteps", "20")[0] == 0
+    assert swept("2", "3", "--", "--total-timesteps", "20")[0] == 2
 
 
 def test_a_flag_cannot_be_dropped_once_a_run_has_taken_it(swept):
@@ -339,6 +420,33 @@ def test_an_interrupt_reaches_a_run_once_and_no_more_runs_start(number):
     assert not Path("out/defaults/seed-2").exists()
 
 
+@pytest.mark.parametrize("has_started_up", [True, False])
+def test_a_script_that_outlives_its_sweep_is_waited_for(swept, monkeypatch, has_started_up):
+    Path("out/defaults/seed-1").mkdir(parents=True)
+    survivor, said = filelock.FileLock("out/defaults/seed-1/lock", thread_local=False), []
+
+    def say(message):
+        said.append(message.split()[0])
+        if said == ["starting"]:  # it gets to the lock just before the new script does
+            survivor.acquire()
+        elif said[-1] == "waiting":
+            survivor.release()
+
+    monkeypatch.setattr(jobs, "say", say)
+    if has_started_up:
+        survivor.acquire()
+    assert swept("--", "--do", "import filelock; filelock.FileLock(folder / 'lock').acquire(timeout=0)")[0] == 0
+    assert said == (["waiting", "starting"] if has_started_up else ["starting", "waiting", "resuming"])
+
+
+def test_a_failed_write_leaves_the_old_file():
+    Path("a.json").write_text("old")
+    with pytest.raises(OSError), whole_files.replacing(Path("a.json")) as file:
+        file.write(b"half")
+        raise OSError("the disk is full")
+    assert helpers.contents(".") == {Path("a.json"): b"old"}
+
+
 def test_on_windows_an_interrupted_run_is_left_to_save(monkeypatch):
     with subprocess.Popen([sys.executable, "-c", "import time; time.sleep(0.3)"]) as script:
         monkeypatch.setattr(sys, "platform", "win32")
@@ -359,7 +467,7 @@ def test_a_changed_copy_gets_a_figure_beside_the_original(capsys):
     shutil.copy(ROOT / "tests/probe_envs.py", "my_env.py")  # an env of one's own lies in the current folder
     words = ppo_sweep("mine.py", "--seeds", "1", "2", env_id="my_env:Walk-v0")
     Path("mine.py").write_text(Path("original.py").read_text().replace("gamma: float = 0.99", "gamma: float = 0.5"))
-    assert "| mine | 2 | 80 |" in run(words, env=ENVIRONMENT).stdout
+    assert "| mine | 2 | 80 | 1 |" in run(words, env=ENVIRONMENT).stdout
     assert scores() == [result_of(Path(f"out/original/seed-{seed}"))["eval_return"] for seed in (1, 2)]
     assert Path("out/curves.png").read_bytes().startswith(b"\x89PNG")
     (runs,) = plot.grouped(sorted(Path("out").glob("*/seed-?"))).values()
@@ -378,6 +486,25 @@ def test_a_snapshot_of_cql_finds_the_package_beside_the_script(swept, monkeypatc
     data = ["--dataset", "log.csv", "--action-low", "-1", "--action-high", "1"]
     status, output = swept("--", *data, "--stop-iters", "1", "--updates-per-iter", "2", script=cql.__file__)
     assert status == 0 and "| defaults | 1 | 2 |" in output.out, output.err
+    assert "| Q on the data | Q on the policy | action distance |" in output.out  # as there is no env
+
+
+LIVES = """
+import os
+seen = []
+signal.signal(signal.SIGTERM, lambda number, frame: seen.append(number))
+print("began with", sys.argv[-2], flush=True)
+life = folder.with_suffix(".log").read_text().count("began")
+if life == 1:  # lasts until the interrupt, however late it comes
+    pathlib.Path("ready").touch()
+    while not seen:
+        time.sleep(0.01)
+    time.sleep(0.5)
+    sys.exit(f"saved after {len(seen)} signal")
+if life == 2:  # dies with its Ray worker, as when a node goes down
+    os.kill(os.getppid(), signal.SIGKILL)
+    os.kill(os.getpid(), signal.SIGKILL)
+"""
 
 
 @pytest.mark.slow
@@ -387,10 +514,9 @@ def test_a_sweep_on_ray_saves_when_interrupted_and_survives_a_killed_worker():
     isolated = ["unshare", "--net", "--pid", "--fork", "--mount-proc", "--kill-child"]
     if not shutil.which("unshare") or subprocess.run([*isolated, "true"], capture_output=True).returncode:
         pytest.skip("needs the right to make namespaces")
-    slow_env = {"env_id": "probe_envs:Probe-v0", "env_kwargs": '{"delay": 0.01}', "checkpoint_seconds": 0.0}
-    words = ppo_sweep("--seeds", "1", "--ray-address", "127.0.0.1:6399", units=12, **slow_env)
+    Path("mock.py").write_text(MOCK_SCRIPT)
+    words = [*SWEEP, "mock.py", "--out", "out", "--seeds", "1", "--ray-address", "127.0.0.1:6399", "--", "--do", LIVES]
     done = run([*isolated, sys.executable, ROOT / "tests/ray_cluster.py", *words], env=ENVIRONMENT)
-    assert "interrupted with status 130, after 1 save" in done.stdout
-    assert "killed a worker" in done.stdout and "| defaults | 1 | 480 |" in done.stdout
-    assert Path("out/defaults/seed-1.log").read_text().count("run folder") == 3
-    assert scalars(Path("out/defaults/seed-1"), "charts/SPS")[0].tolist() == list(range(40, 481, 40))
+    assert "interrupted with status 130, after 1 save" in done.stdout and "| defaults | 1 | 10 |" in done.stdout
+    log = Path("out/defaults/seed-1.log").read_text().splitlines()
+    assert log == ["began with --run-dir", "saved after 1 signal", "began with --resume", "began with --resume"]
