@@ -30,35 +30,27 @@ a leading 2 is the twin critics. Actions lie in [-1, 1] until `to_env_units`. al
 """
 
 import copy
-import glob
 import hashlib
-import inspect
 import json
 import math
 import os
 import random
 import re
-import shlex
 import signal
-import subprocess
 import sys
-import threading
-import time
-import warnings
 import zipfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, redirect_stdout, suppress
+from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
 from dataclasses import dataclass, fields
 from datetime import datetime
 from fractions import Fraction
-from functools import cache, cached_property, partial
+from functools import partial
 from importlib import import_module
-from importlib.machinery import PathFinder
 from importlib.util import find_spec
 from itertools import pairwise
 from pathlib import Path
-from types import ModuleType, NoneType
-from typing import Any, Literal, NamedTuple, get_args, get_origin, get_type_hints
+from time import perf_counter
+from typing import Any, Literal, NamedTuple
 
 import filelock
 import gymnasium as gym
@@ -66,18 +58,17 @@ import numpy as np
 import torch
 import tyro
 from torch import Tensor, nn
-from torch.optim.adam import adam
 from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
-from tyro.constructors import ConstructorRegistry, PrimitiveConstructorSpec
 
 
 class WithPresets(type):
-    """Lets Args(preset=...) and Args(resume=...) fill in what is not given, before the dataclass does its own work."""
+    """What Args(...) is not given comes from the run to resume, or else from the preset."""
 
     def __call__(cls, **given: Any) -> Any:
-        settings = inherited_settings(given) | given  # what is given wins
-        return super().__call__(**settings)
+        if isinstance(given.get("env_kwargs"), dict):
+            given["env_kwargs"] = json.dumps(plain(given["env_kwargs"]))
+        return super().__call__(**inherited_settings(given) | given)
 
 
 @dataclass
@@ -136,7 +127,7 @@ class Args(metaclass=WithPresets):
     eval_episodes: int = 10  # episodes in an evaluation; with 0, no env is opened for it
     seed: int = 1  # the same seed gives the same weights on the CPU
     cuda: bool = False  # train on the GPU, if there is one
-    compile: bool = False  # compile the update, which pays in a run of over a minute or two; needs a C++ compiler
+    compile: bool = False  # compile the update, which pays in a longer run; needs the package and a C++ compiler
     threads: int = 1  # torch threads
     exp_name: str = Path(globals().get("__file__", "cql")).stem  # part of the run folder's name
     run_dir: str | None = None  # the run folder; a fresh one under runs/ if not given
@@ -151,7 +142,8 @@ class Args(metaclass=WithPresets):
 
 
 # fmt: off
-PRESETS: dict[str, dict[str, Any]] = {
+PRESETS: dict[str, dict] = {
+    "quick": {},
     "paper": dict(cql_weight=10.0, cql_temperature=1.0, cql_actions=10, cql_rows=256, bc_weight=0.0, n_step=1,
                   tau=0.005, actor_lr=3e-5, critic_lr=3e-4, alpha_lr=3e-5, momentum=0.9, anneal_lr="none",
                   batch_size=256, hidden_sizes=(256, 256, 256), layer_norm=False, scale_rewards=False, stop_iters=1_000,
@@ -200,7 +192,7 @@ class TwinCritic(nn.Module):
     def forward(self, obs: Tensor, action: Tensor) -> Tensor:  # [B, O], [..., B, A] -> [2, ..., B]
         pairs = torch.cat([obs.expand(*action.shape[:-1], -1), action], dim=-1).flatten(end_dim=-2)
         pieces = pairs.split(1024) if pairs.is_cpu else [pairs]  # a CPU is quicker on what fits its cache
-        return torch.cat([twin(x) for twin in self.twins for x in pieces]).view(2, *action.shape[:-1])
+        return torch.cat([twin(piece) for twin in self.twins for piece in pieces]).view(2, *action.shape[:-1])
 
 
 def tanh_gaussian(mean: Tensor, log_std: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:  # [..., A] -> that, [...]
@@ -217,10 +209,10 @@ def log_likelihood(mean: Tensor, log_std: Tensor, action: Tensor) -> Tensor:  # 
 
 
 class Agent(nn.Module):
-    def __init__(self, args: Args, spaces: dict[str, Any]) -> None:
+    def __init__(self, args: Args, spaces: dict) -> None:
         super().__init__()
         self.args = args
-        self.spaces = spaces
+        self.spaces = spaces  # the observation size and the action bounds
         obs_size, action_size = spaces["obs_size"], np.size(spaces["low"])
         self.normalize = Normalizer(obs_size, args.normalize_obs)
         self.to_env_units = ActionScale(spaces)
@@ -232,8 +224,6 @@ class Agent(nn.Module):
         self.actor = Actor(obs_size, action_size, args)
         self.critic = TwinCritic(obs_size, action_size, args)
         self.target_critic = copy.deepcopy(self.critic)
-        self.online_weights = tuple(self.critic.parameters())
-        self.target_weights = tuple(self.target_critic.parameters())
         self.log_alpha = nn.Parameter(torch.tensor(math.log(args.cql_temperature)))
         self.log_multiplier = nn.Parameter(torch.zeros(()))
         betas = args.momentum, 0.999
@@ -248,26 +238,15 @@ class Agent(nn.Module):
         args, obs, next_obs = self.args, self.normalize(batch.obs), self.normalize(batch.next_obs)
         alpha, multiplier = self.log_alpha.detach().exp(), self.log_multiplier.detach().exp()
         mean, log_std = self.actor(obs)
-
-        # The target: y = r + gamma * min(Q1', Q2')(s', a'), where a' is the policy's. [1] drops SAC's entropy here.
         with torch.no_grad():
             next_mean, next_log_std = self.actor(next_obs)
             next_action, _ = tanh_gaussian(next_mean, next_log_std, torch.randn_like(next_mean))
-            next_q = self.target_critic(next_obs, next_action).amin(dim=0)  # [K, B]
-            if args.clip_targets:  # what the term takes from Q would else add up along an endless episode [9]
-                low, high = (self.q_range - self.q_offset) / self.reward_unit
-                next_q = next_q.clamp(low, high)
-            reward = self.centered(batch.reward, batch.terminated) / self.reward_unit
-            y = next_q[-1]
-            for k in reversed(range(args.n_step)):  # with K > 1, the next step's own y takes a share lambda of Q' [3]
-                share = args.peng_lambda * batch.continues[k]
-                later = (1 - share) * next_q[k] + share * y
-                y = reward[k] + args.gamma * ~batch.terminated[k] * later
+            y = self.target(batch, next_obs, next_action)  # [B]
 
         # The critics: minimise weight * gap + (Q - y)**2, where gap = soft maximum of Q - Q on the data ([1], Eq. 4).
+        q = self.critic(obs, batch.action)  # [2, B]
         rows = slice(args.cql_rows)  # the batch is random, so its first P rows are too
         policies = (mean[rows], log_std[rows]), (next_mean[0, rows], next_log_std[0, rows])
-        q = self.critic(obs, batch.action)  # [2, B]
         gap = (self.soft_maximum(obs[rows], policies) - q[:, rows]).mean(dim=1)  # [2]
         critic_loss = (args.cql_weight * multiplier * gap + (q - y).square().mean(dim=1)).sum()
         self.critic_optimizer.zero_grad()
@@ -296,14 +275,29 @@ class Agent(nn.Module):
         self.dual_optimizer.zero_grad()
         dual_loss.backward()
         self.dual_optimizer.step()
-
         with torch.no_grad():
             for log_value in (self.log_alpha, self.log_multiplier):  # a target out of reach must not overflow them
                 log_value.clamp_(-math.log(1e6), math.log(1e6))
-            torch._foreach_lerp_(self.target_weights, self.online_weights, args.tau)  # target += tau * (Q - target)
-            metrics = {"qf_loss": critic_loss, "actor_loss": actor_loss, "cql_gap": gap.mean(), "entropy": entropy}
-            metrics |= {"alpha": alpha, "cql_multiplier": multiplier}
-            return {f"losses/{name}": x.detach() for name, x in metrics.items()}
+
+        soft_update(self.target_critic, self.critic, args.tau)
+        metrics = {"qf_loss": critic_loss, "actor_loss": actor_loss, "cql_gap": gap.mean(), "entropy": entropy}
+        metrics |= {"alpha": alpha, "cql_multiplier": multiplier}
+        return {f"losses/{name}": x.detach() for name, x in metrics.items()}
+
+    def target(self, batch: Batch, next_obs: Tensor, next_action: Tensor) -> Tensor:  # [K, B, O], [K, B, A] -> [B]
+        """y = r + gamma * min(Q1', Q2')(s', a'), where a' is the policy's. [1] drops SAC's entropy here."""
+        args = self.args
+        next_q = self.target_critic(next_obs, next_action).amin(dim=0)  # [K, B]
+        if args.clip_targets:  # what the term takes from Q would else add up along an endless episode [9]
+            low, high = (self.q_range - self.q_offset) / self.reward_unit
+            next_q = next_q.clamp(low, high)
+        reward = self.centered(batch.reward, batch.terminated) / self.reward_unit
+        y = next_q[-1]
+        for k in reversed(range(args.n_step)):  # with K > 1, the next step's own y takes a share lambda of Q' [3]
+            share = args.peng_lambda * batch.continues[k]
+            later = (1 - share) * next_q[k] + share * y
+            y = reward[k] + args.gamma * ~batch.terminated[k] * later
+        return y
 
     def centered(self, reward: Tensor, terminated: Tensor) -> Tensor:
         """The rewards whose values are Q - q_offset. A step pays 1 - gamma of the offset, and a termination all of it.
@@ -347,21 +341,27 @@ class Agent(nn.Module):
         return values[0] if np.ndim(obs) == 1 and len(values) == 1 else values
 
 
+@torch.no_grad()
+def soft_update(target: nn.Module, online: nn.Module, tau: float) -> None:
+    for slow, fast in zip(target.parameters(), online.parameters(), strict=True):
+        slow.lerp_(fast, tau)  # theta' = (1 - tau) * theta' + tau * theta
+
+
 def learn(args: Args, data: "Dataset", agent: Agent, run: "Run") -> None:
     """Updates on batches of the data. The agent is in eval mode, except during its updates."""
     while not run.is_over():
-        seed_torch(args.seed, run.steps)
-        fade = 1 - run.steps / run.budget if args.anneal_lr == "linear" else 1.0
-        fade_rates(fade, agent.actor_optimizer, agent.critic_optimizer, agent.dual_optimizer)
-        if not agent.training:  # reports, evaluations and saves leave it in eval mode
+        lr_factor = {"linear": 1 - run.steps / run.budget, "none": 1.0}[args.anneal_lr]
+        scale_rates(lr_factor, agent.actor_optimizer, agent.critic_optimizer, agent.dual_optimizer)
+        seed_torch(args.seed, run.steps)  # so that a resume draws what an unbroken run would
+        if not agent.training:  # reports and saves leave it in eval mode
             agent.train()
         metrics = agent.update(data.sample(), only_clone=run.steps < args.bc_updates)
         run.steps += 1
 
         if run.steps % 100 == 0 or run.steps == run.budget:
-            require_finite(f"at step {run.steps}", loss=float(metrics["losses/qf_loss"] + metrics["losses/actor_loss"]))
-            rate = agent.critic_optimizer.param_groups[0]["lr"]
-            run.log(metrics | {"charts/learning_rate": rate, "charts/SPS": run.steps / run.train_seconds()})
+            require_finite(loss=float(metrics["losses/qf_loss"] + metrics["losses/actor_loss"]))
+            run.log(metrics | {"charts/learning_rate": lr_factor * args.critic_lr})
+            run.log({"charts/SPS": run.steps / run.train_seconds()})
         if run.steps % args.updates_per_iter == 0:
             report_q(agent.eval(), data, run)
         if run.steps % (args.eval_every * args.updates_per_iter) == 0:
@@ -369,29 +369,34 @@ def learn(args: Args, data: "Dataset", agent: Agent, run: "Run") -> None:
         run.save_if_due()
 
 
-def train(args: Args, on_evaluation: Callable[[int, float], Any] | None = None) -> dict[str, Any]:
+def train(args: Args, on_evaluation: Callable | None = None) -> dict:
     """Sets up a run, and learns. on_evaluation(steps, eval_return) may end it by returning True."""
-    args = checked(args)
+    require_within(args, 0, 1, "gamma", "peng_lambda")
+    require_within(args, 1e-9, 1, "tau")
+    require_within(args, 0, 1e38, "cql_weight", "bc_weight")
+    require_within(args, 1e-9, 1e9, "cql_temperature", "conservatism")
+    require_within(args, -20, 2, "min_log_std")
+    require_within(args, 1, 16_384, "hidden_sizes", "critic_sizes", "n_step")
+    require_within(args, 1, 1e6, "batch_size", "cql_rows")
+    require_within(args, 1, 1e15, "stop_iters", "updates_per_iter")
     if args.eval_only:
-        return score_saved_agent(fitted_to_env(load(run_folder(args)), args), args)
-    with torch_settings(args), seeded(args.seed):
-        device = pick_device(args)
+        return score_saved_agent(args)
+    device = pick_device(args)
+    with reproducible(args.seed, args.threads):
         data = Dataset(args, device)
         if args.inspect:
             return data.summary
         args = data.args  # with the data's own env and column names
-        seed_all(args.seed)
+        seed_torch(args.seed)  # again, as an env may have seeded torch
         agent = Agent(args, data.spaces).to(device).eval()
         set_scales(agent, data.columns["obs"], data.columns["reward"], data.columns["terminated"])
-        if args.init_from and not args.resume:
-            copy_weights(args.init_from, agent)
-        parts = {"dataset": data}  # what a checkpoint holds beside the agent: anything that has a state_dict
-        with open_run(args, agent, parts, args.stop_iters * args.updates_per_iter, on_evaluation) as run:
-            if args.compile:
-                compile_updates("update", agent)
-                data.sample = one_graph(data.sample)  # type: ignore[method-assign]
+        if args.compile:
+            compiling = import_module("reference_rl.compiling")
+            compiling.compile_methods(agent, "update", error=BadInput)
+            compiling.compile_methods(data, "sample", error=BadInput)
+        with Run(args, agent, args.stop_iters * args.updates_per_iter, on_evaluation, dataset=data).opened() as run:
             learn(args, data, agent, run)
-            return run.finish()
+    return run.summary()
 
 
 # ---- Its parts ----
@@ -407,10 +412,15 @@ def mlp(in_size: int, widths: tuple[int, ...], out_size: int, layer_norm: bool =
     return layers.append(nn.Linear(widths[-1], out_size))
 
 
+def scale_rates(factor: float, *optimizers: torch.optim.Optimizer) -> None:
+    for optimizer in optimizers:
+        for group in optimizer.param_groups:
+            group["lr"] = factor * group.setdefault("initial_lr", group["lr"])
+
+
 def set_scales(agent: Agent, obs: Tensor, reward: Tensor, terminated: Tensor) -> None:  # [R, O], [R], [R]
     args = agent.args
-    for piece in obs.split(65_536):  # to spare memory
-        agent.normalize.observe(piece)
+    agent.normalize.fit(obs)
 
     # A return lies between the worst and the best reward, had for ever. An early end, or a new critic, can give 0.
     worst, best = float(reward.min()), float(reward.max())
@@ -446,73 +456,49 @@ def report_q(agent: Agent, data: "Dataset", run: "Run") -> None:
     low, high = agent.q_range.tolist()
     margin = float(agent.reward_unit) + 0.05 * (high - low)
     run.result["diverged"] = min(q) < low - margin or max(q) > high + margin
-    if run.result["diverged"]:
-        say(f"warning: the critic has diverged: Q is {np.round(q, 2)}, but the rewards allow {low:.4g} to {high:.4g}")
-
-
-def fade_rates(fade: float, *optimizers: torch.optim.Optimizer) -> None:
-    """Sets each learning rate to fade times its unfaded value, and so keeps the changes of any scheduler of yours."""
-    fade = max(fade, 1e-30)  # a factor of 0 could not be taken off again
-    for optimizer in optimizers:
-        for group in optimizer.param_groups:
-            group["lr"] *= fade / group.get("fade", 1.0)  # takes the last factor off, and puts this one on
-            group["fade"] = fade
 
 
 class Normalizer(nn.Module):
-    """Standardises by the mean and variance of all that it has observed. Sums in float64, which long runs need."""
+    """Standardises by the mean and standard deviation of the data."""
 
     def __init__(self, size: int, enabled: bool) -> None:
         super().__init__()
         self.enabled = enabled
-        self.count = nn.Buffer(torch.zeros((), dtype=torch.float64))
         self.mean = nn.Buffer(torch.zeros(size, dtype=torch.float64))
-        self.var = nn.Buffer(torch.ones(size, dtype=torch.float64))
         self.std = nn.Buffer(torch.ones(size, dtype=torch.float64))
 
-    def observe(self, x: Tensor, weight: float | Tensor = 1.0) -> Tensor:
-        """Pools the rows [B, size] with the earlier ones, each counted `weight` times. Returns their share of all."""
+    def fit(self, x: Tensor) -> None:  # [R, size]
         var, mean = torch.var_mean(x.double(), dim=0, correction=0)
-        self.count.add_(weight * len(x))
-        share = weight * len(x) / self.count.clamp(min=1e-30)
-        self.var.lerp_(var + (1 - share) * (mean - self.mean).square(), share)  # a.lerp_(b, t) is a += t * (b - a)
-        self.mean.lerp_(mean, share)
+        self.mean.copy_(mean)
         # A feature that varies only in float32's last bits is constant, and dividing by that would blow it up.
         # The test is relative: a fixed epsilon would hide features that come in small units.
-        std, size = self.var.sqrt(), self.mean.abs()
+        std, size = var.sqrt(), mean.abs()
         self.std.copy_(torch.where(std > 2.5e-7 * size, std, size.clamp(min=1)))
-        return share
 
-    def forward(self, x: Tensor, limit: float = 10) -> Tensor:  # clipped, as what was steady so far may yet jump
-        return ((x - self.mean) / self.std).float().clamp(-limit, limit) if self.enabled else x
+    def forward(self, x: Tensor) -> Tensor:  # clipped, as what was steady in the data may yet jump
+        return ((x - self.mean) / self.std).float().clamp(-10, 10) if self.enabled else x
 
     def as_batch(self, obs: Any) -> Tensor:  # a user's observations [B, size] or [size] -> a tensor [B, size]
-        rows = np.array(obs, ndmin=2)
-        if rows.shape[1:] != self.mean.shape or isinstance(obs, dict):
-            raise BadInput(f"need rows of size {len(self.mean)}, as from gymnasium.spaces.flatten(space, obs)")
-        return torch.tensor(rows.astype(np.float32), device=self.mean.device)
+        rows = np.array(obs, np.float32, ndmin=2)
+        require(rows.shape[1:] == self.mean.shape, "need flat observations, as from gymnasium.spaces.flatten")
+        return torch.as_tensor(rows, device=self.mean.device)
 
 
 def by_name(values: Any, names: tuple[str, ...]) -> Any:
-    """A DataFrame, a Series or a dict gives its columns in the order of the names. An array stays as it is."""
+    """A DataFrame, one of its rows or a dict gives its columns in the order of the names. An array stays as it is."""
     is_one_column = str(getattr(values, "name", "")) in names  # a Series that is a column, and not a row
     if names and hasattr(values, "keys") and not is_one_column:
         columns = {str(key).strip().lower(): x for key, x in values.items()}
-        absent = [name for name in names if name.lower() not in columns]
-        require(not absent, f"the run's columns are {list(names)}, but {absent} are not among {list(values.keys())}")
+        require(all(name.lower() in columns for name in names), f"need the columns {names}")
         values = np.stack([values[name] if name in values else columns[name.lower()] for name in names], axis=-1)
-    try:
-        is_finite = np.isfinite(np.asarray(values, np.float32)).all()
-    except (TypeError, ValueError) as error:
-        raise BadInput(f"need rows of numbers, as from gymnasium.spaces.flatten(space, obs): {error}") from error
-    require(is_finite, "an observation or action is empty, NaN or infinite: fill it in, or leave its row out")
+    require(np.isfinite(np.asarray(values, np.float32)).all(), "an observation or action is NaN or infinite")
     return values
 
 
 class ActionScale(nn.Module):
     """Maps actions [B, A] in [-1, 1] to the bounds, shape and dtype of the env's Box."""
 
-    def __init__(self, spaces: dict[str, Any]) -> None:
+    def __init__(self, spaces: dict) -> None:
         super().__init__()
         self.low = nn.Buffer(torch.tensor(np.array(spaces["low"], spaces["dtype"])), persistent=False)
         self.high = nn.Buffer(torch.tensor(np.array(spaces["high"], spaces["dtype"])), persistent=False)
@@ -530,43 +516,28 @@ class ActionScale(nn.Module):
 # ---- Data ----
 
 ARRAYS = ("observations", "actions", "rewards", "next_observations", "terminals", "timeouts")  # D4RL's names
-BESIDE = ("action_", "obs_names", "obs_keys", "env", "episode_returns", "infos", "metadata")  # prefixes of extras
-MAX_UNPACKED_BYTES = 16 * 2**30  # a million D4RL rows take well under 1 GiB
+READERS: Any = find_spec("reference_rl") and import_module("reference_rl.datasets")  # None in a lone copy
 
 
 class Dataset:
     """The transitions in their episodes' order, with actions in [-1, 1]. `args` is a copy that the data fills in."""
 
     def __init__(self, args: Args, device: Any = "cpu") -> None:
-        args = copy.copy(args)
-        args.dataset = whole_paths(args.dataset)
-        if args.dataset:
-            arrays = read_arrays(args)
+        self.args = args = copy.copy(args)
+        played = None if args.dataset else record_random_play(args)
+        if READERS:  # they know many formats, and find what would teach the wrong thing: see docs/datasets.md
+            found = READERS.prepare(args, played, make_env, holds_run(args.resume), BadInput)
         else:
-            args.env_id = args.env_id or "Pendulum-v1"
-            arrays = record_random_play(args)
-        self.args = filled_in(args, arrays)
-        self.spaces = spaces_of(arrays, self.args)
-        self.fits_old_digest = arrays.get("fits_old_digest")
+            found = prepare(args, played or read_npz(args))
+        self.spaces, self.summary, self.accepts = found["spaces"], found["summary"], found.get("accepts")
 
-        obs, _, reward, next_obs, terminated, truncated = (arrays[name] for name in ARRAYS)
-        action = scaled_actions(arrays, self.spaces, self.args)
-        ends = terminated | truncated
-        ends[-1] = True
+        obs, action, reward, next_obs, terminated, truncated = (found[name] for name in ARRAYS)
         leads_to_next_row = (next_obs[:-1] == obs[1:]).all(axis=1)  # False where a step is missing
-        continues = ~ends & np.append(leads_to_next_row, False)
+        continues = np.append(leads_to_next_row, False) & (terminated == 0) & (truncated == 0)
         columns = {"obs": obs, "action": action, "reward": reward, "next_obs": next_obs}
-        columns |= {"terminated": terminated, "continues": continues}
+        columns |= {"terminated": terminated != 0, "continues": continues}
         self.columns = {name: torch.as_tensor(x, device=device) for name, x in columns.items()}
-
-        starts = np.flatnonzero(np.roll(ends, 1))  # row 0, and each row after an end
-        returns = arrays.get("episode_returns", np.add.reduceat(reward, starts))  # a reader counts dropped rows too
-        self.summary = {"transitions": len(obs), "episodes": len(returns), "mean_return": float(returns.mean())}
-        say(f"dataset: {len(obs):,} transitions, {len(returns):,} episodes, mean return {returns.mean():.2f}")
-        if args.inspect:
-            say_ranges("obs", obs, self.args.obs_names)
-            say_ranges("action", arrays["actions"], self.args.action_names)
-            say_ranges("reward", reward[:, None], ("reward",))
+        self.digest = [hashlib.sha256(np.ascontiguousarray(x).data).hexdigest() for x in columns.values()]
 
     def sample(self) -> Batch:
         data = self.columns
@@ -583,484 +554,155 @@ class Dataset:
             continues=data["continues"][steps],
         )
 
-    @cached_property
-    def digest(self) -> list[str]:
-        return [hashlib.sha256(x.cpu().contiguous().numpy().data).hexdigest() for x in self.columns.values()]
-
-    def state_dict(self) -> dict[str, Any]:  # files are only recognised; another machine may not repeat random play
+    def state_dict(self) -> dict:  # files are only recognised; another machine may not repeat random play
         return {"digest": self.digest, "is_exact": True} if self.args.dataset else self.columns
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        problem = "the checkpoint does not fit the dataset: give --dataset the run's own"
-        require(("digest" in state) == bool(self.args.dataset), problem)
+    def load_state_dict(self, state: dict) -> None:
         if not self.args.dataset:
             self.columns = {name: state[name].to(x.device) for name, x in self.columns.items()}
-        elif state["digest"] not in (self.digest, None):  # an earlier version may have read the same rows otherwise
-            is_same = "is_exact" not in state and self.fits_old_digest and self.fits_old_digest(state["digest"])
-            require(is_same, f"{problem}, or first run python -m reference_rl.migrate --accept-dataset on its folder")
-        self.fits_old_digest = None  # it holds a copy of the data
+        elif not (self.accepts and self.accepts(state)):  # the readers know how earlier releases read the same files
+            problem = "the checkpoint does not fit the dataset: give the run's own, or use migrate --accept-dataset"
+            require(state.get("digest") == self.digest, problem)
 
 
-def whole_paths(dataset: Any) -> tuple[str, ...]:
-    """So that a run resumes from any folder. In a glob, the current folder's name is text, and no pattern."""
-    paths = []
-    for path in map(str, [dataset] if isinstance(dataset, str | Path) else dataset or ()):
-        if os.path.exists(path):
-            path = os.path.abspath(path)
-        elif glob.glob(path, recursive=True):
-            path = os.path.normpath(os.path.join(glob.escape(os.getcwd()), path))
-        paths.append(path)
-    return tuple(paths)
-
-
-def read_arrays(args: Args) -> dict[str, Any]:
-    """One .npz of the six arrays is read here. Any other source, or one that needs mending, goes to the readers."""
-    arrays = None
-    if len(args.dataset) == 1 and args.columns == "{}" and zipfile.is_zipfile(args.dataset[0]):
-        arrays = read_npz(args.dataset[0])
-    if arrays is None:
-        return read_with_package(args, reason="it is not one .npz of the six arrays")
-    is_converted = "episode_returns" in arrays  # reference_rl.convert wrote it, and has mended it
-    flaw = None if is_converted else flaw_in(arrays)
-    return read_with_package(args, reason=flaw) if flaw else arrays
-
-
-def read_npz(path: str) -> dict[str, Any] | None:  # None if it holds other arrays than the six
-    try:
-        with np.load(path) as file:  # which unpickles nothing
-            if {name for name in file if not name.startswith(BESIDE)} != set(ARRAYS):
-                return None
-            unpacked_bytes = sum(member.file_size for member in file.zip.infolist())
-            require(unpacked_bytes <= MAX_UNPACKED_BYTES, "it is too large")
-            return checked_arrays({name: file[name] for name in file if not name.startswith(("infos", "metadata"))})
-    except Exception as error:
-        raise BadInput(f"cannot read {path}: {error}") from error
-
-
-def read_with_package(args: Args, reason: str) -> dict[str, Any]:
-    if "__file__" in globals() and not find_spec("reference_rl"):  # a script that was loaded by its path
-        sys.path.append(str(Path(__file__).resolve().parent))
-    try:
-        datasets = import_module("reference_rl.datasets")
-    except ImportError as error:
-        cure = "in a checkout of reference-rl, pip install '.[datasets]', or run python -m reference_rl.convert on it"
-        raise BadInput(f"{args.dataset[0]}: {reason}, so it needs reference_rl: {cure}") from error
-
-    def task_of(extras: dict[str, Any]) -> dict[str, Any]:  # the readers ask once they know what env the data names
-        return describe_task(filled_in(args, extras))
-
-    try:
-        return datasets.read(args.dataset, args.columns, args.action_units, task_of, resumed=bool(args.resume))
-    except datasets.DatasetError as error:
-        raise BadInput(error) from error
-
-
-def checked_arrays(arrays: dict[str, Any]) -> dict[str, Any]:
-    """Observations and actions become [R, size], and the rest [R]."""
-    rows = int(np.median([len(arrays[name]) for name in ARRAYS]))  # what most have, so that the odd one is blamed
-    require(rows, "it is empty")
-    for name in ARRAYS:
-        require(len(arrays[name]) == rows, f"{name} has {len(arrays[name])} rows, but the others {rows}")
-        arrays[name] = arrays[name].reshape(rows, -1)
-        row_is_finite = np.isfinite(arrays[name].astype(np.float32, copy=False)).all(axis=1)
-        require(row_is_finite.all(), f"{name} is NaN or infinite in row {row_is_finite.argmin()}")
-
-    widths = {"next_observations": arrays["observations"].shape[1], "rewards": 1, "terminals": 1, "timeouts": 1}
-    for name, width in widths.items():
-        require(arrays[name].shape[1] == width, f"{name} has {arrays[name].shape[1]} numbers in a row, not {width}")
-    require_float32_suffices(arrays["observations"][:4096].astype(float))
-    return arrays | {
-        "observations": arrays["observations"].astype(np.float32, copy=False),
-        "rewards": arrays["rewards"][:, 0].astype(np.float32, copy=False),
-        "next_observations": arrays["next_observations"].astype(np.float32, copy=False),
-        "terminals": arrays["terminals"][:, 0].astype(bool, copy=False),
-        "timeouts": arrays["timeouts"][:, 0].astype(bool, copy=False),
-    }
-
-
-def require_float32_suffices(obs: np.ndarray) -> None:  # [R, O]
-    """Of each feature's movement from row to row, float32 may round away a tenth at most."""
-    moves = np.abs(np.diff(obs, axis=0))
-    is_rounded_away = np.diff(obs.astype(np.float32), axis=0) == 0
-    lost = (moves * is_rounded_away).sum(axis=0)
-    mere_noise = 1e-11 * np.abs(obs).sum(axis=0)  # a constant feature may wobble in float64's last digits
-    is_kept = lost <= moves.sum(axis=0) / 10 + mere_noise
-    require(is_kept.all(), "a feature is so far from 0 that float32 merges its values: subtract an offset")
-
-
-def flaw_in(arrays: dict[str, Any]) -> str | None:
-    """What would train without complaint, but teach the wrong thing. A recorder's habits show in the first rows."""
-    obs, action, reward, next_obs, terminated, truncated = (arrays[name][:50_000] for name in ARRAYS)
-    ends = terminated | truncated
-    leads_on = (next_obs == np.roll(obs, -1, axis=0)).all(axis=1)  # its next observation is that of the next row
-    spread = obs.std(axis=0) + 1e-6 * np.abs(obs[0]) + 1e-30  # never 0
-    distance = (np.abs(next_obs - obs) / spread).sum(axis=1)  # how far each step goes
-
-    def after(rows: np.ndarray) -> np.ndarray:  # marks the rows that follow the marked ones
-        return np.roll(rows, 1)
-
-    def are_leaps(rows: np.ndarray) -> bool:  # a reset goes much further than a real step does
-        return bool(rows.any() and not rows.all() and distance[rows].mean() > 2 * distance[~rows].mean())
-
-    # Vector envs reset by themselves. A recorder then stores a jump to the next start, or to zeros, as if it were play.
-    cut_rows = truncated & ~terminated & (leads_on | (next_obs == 0).all(axis=1))
-    reset_steps = after(ends & leads_on) & (reward == 0)
-    if are_leaps(cut_rows) or are_leaps(reset_steps):
-        return "a reset stands in place of an episode's last observation, or as a step of its own"
-
-    terminated_again = terminated & after(terminated & ~truncated & leads_on)
-    if terminated_again.any() and not terminated.all():  # if all rows terminate, episodes simply have one step
-        return "terminals stays on after a termination"
-
-    blank = (obs == 0).all(axis=1) & (action == 0).all(axis=1) & (reward == 0)
-    if (blank & after(blank & after(ends))).any():  # an episode's end, and then two rows of zeros
-        return "it has padding"
-
-    jumps_between_rows = ~(ends | leads_on)[:-1]
-    if (distance == 0).all() and jumps_between_rows.any():
-        return "the next observations are only copies"
-    return None
-
-
-def filled_in(args: Args, arrays: dict[str, Any]) -> Args:
-    """A copy, with the columns' names and the env that the data gives."""
-    args = copy.copy(args)
-    for name in arrays.keys() & {"obs_names", "action_names"}:
-        setattr(args, name, tuple(arrays[name].tolist()))
-    env = json.loads(str(arrays.get("env", "{}")))
-    if args.env_id is None and not args.inspect and env.get("env_id") in gym.registry:
-        args.env_id = env["env_id"]  # only a registered one: any other id would let a file choose what is imported
-    if args.env_id == env.get("env_id"):
-        args.max_episode_steps = args.max_episode_steps or env.get("max_episode_steps")
-        if args.env_kwargs == "{}":
-            args.env_kwargs = env.get("env_kwargs", "{}")
-    return args
-
-
-def say_ranges(kind: str, values: np.ndarray, names: tuple[str, ...]) -> None:
-    for index, x in enumerate(values.T):
-        say(f"  {names[index] if index < len(names) else f'{kind} {index}'}: {x.min():g} to {x.max():g}")
-
-
-def describe_task(args: Args) -> dict[str, Any]:
-    """The time limit, and the env's spaces or the bounds from the flags."""
-    if not args.env_id:
-        require(bool(args.action_low) == bool(args.action_high), "give both --action-low and --action-high")
-        bounds = {"low": args.action_low, "high": args.action_high} if args.action_low else {}
-        return bounds | {"time_limit": args.max_episode_steps}
-    require(not (args.action_low or args.action_high), "the env has bounds: drop --action-low and --action-high")
-    with seeded(args.seed), make_env(args) as env:
-        task = env.spaces | {"time_limit": getattr(env.spec, "max_episode_steps", None)}
-    return task
-
-
-def spaces_of(arrays: dict[str, Any], args: Args) -> dict[str, Any]:
-    """The bounds are the env's, else the flags', else the file's, else those of the data's actions."""
-    action, source = arrays["actions"], ", ".join(args.dataset)
-    sizes = arrays["observations"].shape[1], action.shape[1]
-    discrete = "" if action.dtype.kind == "f" else "the actions are discrete: docs/recipes/discrete.diff is for those"
-    task = describe_task(args)
-    del task["time_limit"]
-    if args.env_id:
-        expected = task["obs_size"], np.size(task["low"])
-        problem = f"observations and actions have sizes {sizes}, but the env has {expected}. {discrete}"
-        require(sizes == expected, f"{source}: {problem}")
-        keys = np.ravel(arrays.get("obs_keys", task["obs_keys"])).tolist()
-        problem = f"it has the keys {keys}, but the env {task['obs_keys']}: convert it again, with this --env-id"
-        require(keys == task["obs_keys"] or not task["obs_keys"], f"{source}: {problem}")
-        return task
-    if task:
-        fit = len(task["low"]) in (1, sizes[1]) and len(task["high"]) in (1, sizes[1])
-        require(fit, f"--action-low and --action-high each need 1 number, or {sizes[1]}")
-        low, high = np.broadcast_to(task["low"], sizes[1]), np.broadcast_to(task["high"], sizes[1])
-        require((low < high).all(), "--action-low must be below --action-high")
-    elif "action_low" in arrays:
-        low, high = arrays["action_low"], arrays["action_high"]
-    else:
-        require(not discrete, f"{source}: {discrete}; if they are amounts, give --action-low and --action-high")
-        low, high = action.min(axis=0).astype("f4"), action.max(axis=0).astype("f4")
-        if args.action_units == "normalized":
-            low, high = -np.ones(sizes[1]), np.ones(sizes[1])
-    return {"obs_size": sizes[0], "low": low.tolist(), "high": high.tolist(), "dtype": "float32"}
-
-
-def units_of_actions(arrays: dict[str, Any], low: np.ndarray, high: np.ndarray, args: Args) -> str:
-    """Either "env" or "normalized": as the flag says, or else the file, or else the actions' range."""
-    if args.action_units != "auto":
-        return args.action_units
-    units, action = str(arrays.get("action_units", "auto")), arrays["actions"].astype(np.float32, copy=False)
-    largest = np.abs(action).max()
-    if units == "auto":  # actions that fill [-1, 1] under wider bounds may be normalised, and only the user can say
-        could_be_normalized = largest <= 1.001 and np.abs([low, high]).max() > 1.2
-        looks_normalized = largest > 0.9 or (action < low).any()
-        units = "unknown" if could_be_normalized and looks_normalized else "env"
-    if units == "unknown" and (args.env_id or args.action_low) and not args.resume:  # a run has settled it
-        problem = f"the actions reach {largest:.3g}, and the bounds are {low} to {high}"
-        cure = "give --action-units normalized if -1 and 1 stand for the bounds, or else --action-units env"
-        raise BadInput(f"{', '.join(args.dataset)}: {problem}: {cure}")
-    return "normalized" if units == "normalized" else "env"
-
-
-def scaled_actions(arrays: dict[str, Any], spaces: dict[str, Any], args: Args) -> np.ndarray:  # [R, A] in [-1, 1]
-    low, high = np.ravel(spaces["low"]), np.ravel(spaces["high"])
-    units = units_of_actions(arrays, low, high, args)
-    action = arrays["actions"].astype(np.float32)
-    if units == "env":
-        action -= (low + high) / 2
-        action /= np.where(high > low, (high - low) / 2, 1)
-
-    limit = 2 if units == "env" else 10  # PPO records its normalised Gaussian samples unclipped
-    row_is_far = (np.abs(action) > limit).any(axis=1)
-    problem = f"far outside the bounds {low} to {high}, read in {units} units: check --action-units and the env"
-    require(not row_is_far.any(), f"{', '.join(args.dataset)}: column actions, row {row_is_far.argmax()}: {problem}")
-    say(f"actions: in {units} units, for the bounds {low} to {high}; {np.mean(np.abs(action) > 1.0001):.1%} clipped")
-    return action.clip(-1, 1, out=action)
-
-
-def record_random_play(args: Args) -> dict[str, Any]:
-    require(args.action_units == "auto", "--action-units describes a --dataset: give one, or drop the flag")
+def record_random_play(args: Args) -> dict:
+    require(args.action_units == "auto", "--action-units describes a --dataset")
+    args.env_id = args.env_id or "Pendulum-v1"
     say(f"no --dataset: recording {args.random_steps:,} steps of random play on {args.env_id}")
-    with seeded(args.seed), make_env(args) as env:
-        sizes = env.spaces["obs_size"], np.size(env.spaces["low"]), 1, env.spaces["obs_size"], 1, 1
-        require_memory(args.random_steps * sum(sizes), "--random-steps")
-        arrays = {name: np.empty((args.random_steps, size), "f4") for name, size in zip(ARRAYS, sizes, strict=True)}
+    steps = []
+    with make_env(args) as env:
         env.action_space.seed(args.seed + 1)  # not the env's seed, or both would draw the same numbers
         obs, _ = env.reset(seed=args.seed)
-        for row in range(args.random_steps):
+        for _ in range(args.random_steps):
             action = env.action_space.sample()
             next_obs, reward, terminated, truncated, _ = env.step(action.copy())
-            step: Any = obs, action, reward, next_obs, terminated, truncated
-            for name, x in zip(ARRAYS, step, strict=True):
-                arrays[name][row] = np.ravel(x)
-            require_finite(f"in the random play at step {row + 1}", reward=reward, observation=[obs, next_obs])
+            steps.append((obs, action, reward, next_obs, terminated, truncated))
             obs = env.reset()[0] if terminated or truncated else next_obs
-    return checked_arrays(arrays) | {"action_units": "env"}
+    return {name: np.array([step[i] for step in steps]) for i, name in enumerate(ARRAYS)}
+
+
+def read_npz(args: Args) -> dict:
+    path, *others = np.ravel(args.dataset)
+    is_plain = os.path.isfile(path) and path.endswith(".npz") and not others and args.columns == "{}"
+    require(is_plain, f"{path} must be one .npz file of the six arrays, as python -m reference_rl.convert writes")
+    args.dataset = (os.path.abspath(path),)  # so that the run resumes from any folder
+    return dict(np.load(path))  # which unpickles nothing
+
+
+def prepare(args: Args, arrays: dict) -> dict:
+    """For a lone copy: checks the shapes, values and bounds, and scales the actions. The rest is taken on trust."""
+    spaces: dict
+    if args.env_id:
+        with make_env(args) as env:
+            spaces = env.spaces
+    else:
+        bounds = args.action_low or arrays.get("action_low", ()), args.action_high or arrays.get("action_high", ())
+        require(all(map(len, bounds)), "give --env-id, or --action-low and --action-high")
+        low, high = (np.full(arrays["actions"][0].size, side).tolist() for side in bounds)
+        spaces = {"obs_size": arrays["observations"][0].size, "low": low, "high": high, "dtype": "float32"}
+    low, high = np.ravel(spaces["low"]), np.ravel(spaces["high"])
+
+    rows = len(arrays["rewards"])
+    shapes = (rows, spaces["obs_size"]), (rows, len(low)), rows, (rows, spaces["obs_size"]), rows, rows
+    for name, shape in zip(ARRAYS, shapes, strict=True):
+        x = arrays[name].astype(np.float32)
+        require(len(x) == rows and np.isfinite(x).all(), f"{name} needs {rows} rows of finite numbers")
+        arrays[name] = x.reshape(shape)  # which fails for rows of another size
+
+    action = arrays["actions"]
+    units = arrays.get("action_units") if args.action_units == "auto" else args.action_units
+    require(units != "unknown", "the file's actions are in unknown units: give --action-units")
+    if units != "normalized":
+        action -= (low + high) / 2
+        action /= np.where(high > low, (high - low) / 2, 1)
+    limit = 10 if units == "normalized" else 2  # PPO records its normalised Gaussian samples unclipped
+    require((low <= high).all() and np.abs(action).max() <= limit, f"the actions do not fit the bounds {low} to {high}")
+    return arrays | {"actions": action.clip(-1, 1), "spaces": spaces, "summary": {"transitions": rows}}
 
 
 # ---- Environments and evaluation ----
 
 
-def make_env(args: Args, **options: Any) -> "FlatEnv":
-    if args.max_episode_steps:
-        options["max_episode_steps"] = args.max_episode_steps
-    env = gym_make(str(args.env_id), json.loads(args.env_kwargs) | options)
+def make_env(args: Any, **options: Any) -> Any:
+    if ":" in args.env_id and os.getcwd() not in sys.path:  # module:Id may name a file in the current folder
+        sys.path.append(os.getcwd())
+    require(args.env_kwargs.lstrip().startswith("{"), "--env-kwargs must be a JSON object")
+    try:
+        options = {"max_episode_steps": args.max_episode_steps} | json.loads(args.env_kwargs) | options
+        env = gym.make(args.env_id, **options)
+    except (gym.error.Error, ModuleNotFoundError, json.JSONDecodeError) as error:
+        raise BadInput(f"check --env-id (Id, or module:Id) and --env-kwargs (a JSON object): {error}") from error
     # Your wrappers go here. They apply to evaluation and to the random play, but not to a dataset from a file.
-    return FlatEnv(env)
+    require(not env.has_wrapper_attr("update_running_mean"), "drop the Normalize wrappers: the agent scales both")
+    flat: Any = gym.wrappers.TransformObservation(env, partial(flatten, env.observation_space), None)
+    flat.spaces = describe_obs(env.observation_space) | describe_actions(env.action_space)  # all that an agent needs
+    return flat
 
 
-def evaluate(agent: Agent, args: Args, video: Path | None = None) -> dict[str, Any]:
+def describe_obs(space: gym.Space) -> dict:
+    keys = re.findall(r"'([^']*)': ", str(space))  # of any Dict in it, in the features' order
+    return {"obs_size": int(gym.spaces.flatdim(space)), "obs_keys": keys}
+
+
+def describe_actions(space: Any) -> dict:
+    is_box = isinstance(space, gym.spaces.Box) and space.dtype.kind == "f"
+    bounded = is_box and np.abs([space.low, space.high]).max() < 1e9  # some envs write 3.4e38 for infinity
+    require(bounded, f"actions must be a bounded Box of floats, not {space}: use PPO, or wrap it in make_env")
+    return {"low": space.low.tolist(), "high": space.high.tolist(), "dtype": space.dtype.name}
+
+
+def flatten(space: Any, obs: Any) -> np.ndarray:
+    """As gym.spaces.flatten, which would cut the fractions in an integer Box, and wrap a Discrete below its start."""
+    if isinstance(space, gym.spaces.Box):
+        return np.array(obs).ravel()
+    if isinstance(space, gym.spaces.Dict | gym.spaces.Tuple):
+        keys: Any = space.keys() if isinstance(space, gym.spaces.Dict) else range(len(space))
+        return np.concatenate([flatten(space[key], obs[key]) for key in keys])
+    if obs not in space:
+        raise BadInput(f"the env gave {obs!r}, which is outside its observation space {space}")
+    return np.asarray(gym.spaces.flatten(space, obs))
+
+
+def evaluate(agent: Agent, args: Args, video: Any = None) -> dict[str, float]:
     """Plays greedy episodes on an env of its own, and returns their mean figures. Episode i has the seed 1000 + i."""
     episodes, budget = [], args.stop_iters * args.updates_per_iter
-    with seeded(1000), open_eval_env(args, agent.spaces, video) as env:
-        # An env with no time limit may never end, so it gets about as many steps as training does.
+    with reproducible(1000, args.threads), make_eval_env(args, agent.spaces, video) as env:
         max_steps = getattr(env.spec, "max_episode_steps", None) or np.clip(budget, 15_000, 100_000)
         for episode in range(args.eval_episodes):
             obs, info = env.reset(seed=1000 + episode)
             total, steps, ended = 0.0, 0, False
             while not ended and steps < max_steps:
                 obs, reward, terminated, truncated, info = env.step(agent.predict(obs))
-                require_finite("in evaluation", observation=obs, reward=reward)
-                total += float(reward)
-                steps += 1
-                ended = terminated or truncated
-            # Add any figure here. "eval_success": info["is_success"] joins the result, and logs eval/episodic_success.
-            episodes.append({"eval_return": total})
+                total, steps, ended = total + reward, steps + 1, terminated or truncated
+                require_finite(evaluation=np.append(obs, total))
+            episodes.append({"eval_return": total})  # add any figure here, such as "eval_success": info["is_success"]
             if not ended:
                 say(f"warning: the env has no time limit, so evaluation was cut at {steps:,} steps of one episode")
                 break
     return {name: float(np.mean([episode[name] for episode in episodes])) for name in episodes[0]}
 
 
-def describe_actions(space: gym.Space) -> dict[str, Any]:
-    if not (isinstance(space, gym.spaces.Box) and space.dtype.kind == "f"):
-        cure = "wrap it in make_env, or for Discrete, apply docs/recipes/discrete.diff"
-        raise BadInput(f"actions must be a Box of floats, not {space}: {cure}")
-    bounded = np.abs([space.low, space.high]).max() < 1e9  # some envs write 3.4e38 for infinity
-    require(bounded, f"the action space {space} is unbounded: give it bounds, or use ppo_lr_schedule.py")
-    return {"low": space.low.tolist(), "high": space.high.tolist(), "dtype": space.dtype.name}
-
-
-def fitted_to_env(agent: Agent, args: Args) -> Agent:
-    """For --eval-only. Without an env, a run took its bounds from flags or data: those must lie within the env's."""
-    require(args.env_id, "--eval-only needs an --env-id")
-    with seeded(args.seed), make_env(args) as env:
-        own, found = agent.spaces, env.spaces
-    problem = f"the checkpoint does not fit the env: it has {own}, not {found}"
-    require(own["obs_size"] == found["obs_size"] and np.size(own["low"]) == np.size(found["low"]), problem)
-    env_low, env_high = np.array(found["low"]), np.array(found["high"])
-    low, high = np.reshape(own["low"], env_low.shape), np.reshape(own["high"], env_high.shape)
-    if agent.args.action_units == "normalized" and not (agent.args.action_low or agent.args.env_id):
-        low, high = env_low, env_high  # its -1 and 1 stood for bounds that were not known yet
-    require(np.all(low >= env_low - 1e-4) and np.all(high <= env_high + 1e-4), problem)
-    if np.any(high - low < 0.6 * (env_high - env_low)):
-        say(f"warning: the agent acts within {low} to {high}: if its data was normalised, train it with --action-low")
-    bounds = {"low": low.clip(env_low, env_high), "high": high.clip(env_low, env_high)}
-    agent.to_env_units = ActionScale(found | bounds)
-    agent.spaces = found | {"obs_keys": own.get("obs_keys", found["obs_keys"])}
-    return agent
-
-
-def gym_make(env_id: str, options: dict[str, Any]) -> gym.Env:
-    """gym.make, with one sentence for a wrong id, a wrong option or the old API."""
-    if ":" in env_id:
-        import_env_module(env_id.partition(":")[0])
-    try:
-        env = gym.make(env_id, **options)
-    except gym.error.Error as error:
-        raise BadInput(f"{error} Check --env-id: an env from another package is named as module:Id") from error
-    except TypeError as error:
-        require("unexpected keyword" not in str(error), f"check --env-kwargs: {error}")
-        raise
-    refuse_old_api(env.unwrapped)
-    return env
-
-
-def import_env_module(name: str) -> ModuleType:
-    """Python looks beside the script. The current folder is added only if the env lies there: it may hold any code."""
-    if os.getcwd() not in sys.path and PathFinder.find_spec(name.partition(".")[0], [os.getcwd()]):
-        sys.path.append(os.getcwd())
-    return import_or_refuse(name, "check --env-id, pip install that module, or run from its folder")
-
-
-OLD_API = "the env has the old Gym API: reset(seed, options) must give (obs, info), and step five values"
-
-
-def refuse_old_api(env: Any) -> None:
-    """The old reset takes no seed, and the old step gives four values, on which gymnasium's TimeLimit would crash."""
-    require(inspect.signature(env.reset).parameters, OLD_API)
-    if "step" not in vars(env):  # a trial step here would move a real rig, so the check waits for the first true one
-        env.step = partial(checked_first_step, env)
-
-
-def checked_first_step(env: Any, action: Any) -> Any:
-    del env.step  # from now on, it is the class's own method again
-    outcome = env.step(action)
-    require(len(outcome) == 5, OLD_API)
-    return outcome
-
-
-class FlatEnv(gym.Wrapper):
-    """Gives flat float32 observations, and rewards and flags as plain numbers. `spaces` is all that an agent needs."""
-
-    def __init__(self, env: gym.Env) -> None:
-        super().__init__(env)
-        require(not env.has_wrapper_attr("update_running_mean"), "drop the Normalize wrappers: the agent scales both")
-        self.spaces = describe_actions(env.action_space) | describe_obs(env.observation_space)
-        self.observation_space = gym.spaces.Box(-np.inf, np.inf, (self.spaces["obs_size"],))
-        self.flatten = Flattener(env.observation_space)
-
-    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, dict[str, Any]]:
-        if seed is not None:  # an env may draw from the global generators, of which each worker has a copy
-            seed_all(seed)
-        outcome = self.env.reset(seed=seed)
-        require(isinstance(outcome, tuple | list) and isinstance(outcome[-1], dict), OLD_API)
-        obs, info = outcome
-        return self.flatten(obs), info
-
-    def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
-        obs, reward, terminated, truncated, info = self.env.step(action)
-        return self.flatten(obs), one_number(reward), bool(terminated), bool(truncated), info
-
-
-def one_number(reward: Any) -> float:
-    array = np.asarray(reward, float)
-    if array.size != 1:
-        raise BadInput(f"a reward must be one number, not {reward}: add its parts up, by a wrapper in make_env")
-    return array.item()
-
-
-def describe_obs(space: gym.Space) -> dict[str, Any]:
-    try:
-        size = int(gym.spaces.flatdim(space))
-    except (NotImplementedError, ValueError) as error:
-        raise BadInput(f"cannot flatten {space}: use FilterObservation in make_env") from error
-    keys = re.findall(r"'([^']*)': ", str(space))  # those of any Dict in it, whose order is the features' order
-    return {"obs_size": size, "obs_keys": keys}
-
-
-class Flattener:
-    """Turns one env's observations into rows of float32. Refuses those of a wrong size, or that float32 would blur."""
-
-    def __init__(self, space: gym.Space) -> None:
-        self.space, self.size = space, gym.spaces.flatdim(space)
-        self.seen, self.low, self.high = 0, np.inf, -np.inf
-
-    def __call__(self, obs: Any) -> np.ndarray:
-        row = flattened(self.space, obs)
-        if len(row) != self.size:
-            raise BadInput(f"the env gave an observation of size {len(row)}, but its space is {self.space}")
-        if row.itemsize > 4 and self.seen < 100:
-            self.check_precision(row)
-        return row.astype(np.float32)
-
-    def check_precision(self, row: np.ndarray) -> None:
-        """float32 has 7 digits, so 5,400,000.1 and 5,400,000.2 become one. The first 100 rows show such a feature."""
-        self.seen += 1
-        self.low, self.high = np.minimum(self.low, row), np.maximum(self.high, row)
-        if self.seen == 100:
-            spread = self.high - self.low
-            lost = row[(spread > 1e-4) & (spread < 1e-6 * np.abs(row))]  # it truly moves, but only in the 7th digit
-            require(lost.size == 0, f"float32 loses the changes of observations near {lost}: subtract an offset")
-
-
-def flattened(space: Any, obs: Any) -> np.ndarray:
-    """As gym.spaces.flatten, but keeps the fractions in an integer Box, and refuses a Discrete that is out of range."""
-    if isinstance(space, gym.spaces.Box):
-        return np.asarray(obs).ravel()
-    if isinstance(space, gym.spaces.Discrete | gym.spaces.MultiDiscrete) and not space.contains(obs):
-        raise BadInput(f"the env gave {obs!r}, which is outside its observation space {space}: mend either")
-    if isinstance(space, gym.spaces.Dict):
-        return np.concatenate([flattened(part, obs[key]) for key, part in space.items()])
-    if isinstance(space, gym.spaces.Tuple):
-        return np.concatenate([flattened(part, obs[i]) for i, part in enumerate(space)])
-    return np.asarray(gym.spaces.flatten(space, obs), np.float32)
-
-
-def open_eval_env(args: Args, spaces: dict[str, Any], video: Path | None) -> gym.Env:
+def make_eval_env(args: Args, spaces: dict, video: Any) -> Any:
     env = make_env(args, render_mode="rgb_array") if video else make_env(args)
+    if READERS and args.eval_only:  # a run that had no env may be scored in any whose bounds hold its own
+        env = READERS.fitted_env(env, spaces, args, BadInput)
     require_fit(spaces, env.spaces)
-    return filmed(env, video) if video else env
+    return gym.wrappers.RecordVideo(env, video, lambda episode: episode == 0, video_length=3000) if video else env
 
 
-def filmed(env: gym.Env, path: Path) -> gym.Env:
-    env.reset(seed=1000)
-    try:
-        env.render()
-    except Exception as error:
-        raise BadInput(f"cannot film the env ({error}); with no screen, set MUJOCO_GL=egl or osmesa") from error
-    with warnings.catch_warnings(action="ignore"):  # that the folder holds videos already
-        return gym.wrappers.RecordVideo(
-            env, str(path.parent), lambda episode: episode == 0, video_length=3_000, name_prefix=path.name
-        )
-
-
-def require_fit(saved: dict[str, Any], found: dict[str, Any]) -> None:
+def require_fit(saved: dict, found: dict) -> None:
     require(saved.items() <= found.items(), f"the agent does not fit the env: it has {saved}, and the env {found}")
 
 
-# ---- This script's limits, and what its checkpoints hold ----
+# ---- What the runs need to know about this script ----
 
 ALGORITHM = "cql"
 TEST_REWARD = -300.0  # the bar of --as-test
 STOP_MEASURE = "eval_return"  # the result that --stop-reward looks at
-
 # Any other setting, a new one too, stays as the run began. The dataset may move, since its digest is what counts.
 FREE_ON_RESUME = {"stop_iters", "stop_reward", "as_test", "eval_every", "eval_episodes", "eval_only", "dataset"}
 FREE_ON_RESUME |= {"cuda", "compile", "threads", "run_dir", "resume", "checkpoint_seconds"}
 FREE_ON_RESUME |= {"capture_video", "track", "wandb_project_name", "wandb_entity"}
-
-
-def check_limits(args: Args) -> None:
-    require_within(args, 0, 1, "gamma", "peng_lambda")
-    require_within(args, 0, 0.999, "momentum")
-    require_within(args, -20, 2, "min_log_std")
-    require_within(args, 1e-9, 1, "tau")
-    require_within(args, 1e-9, 1e9, "cql_temperature", "conservatism")
-    require_within(args, 0, 1e38, "actor_lr", "critic_lr", "alpha_lr", "cql_weight", "bc_weight", "actor_decay")
-    require_within(args, 0, 1e38, "bc_updates", "seed", "eval_episodes", "checkpoint_seconds")
-    require_within(args, 1, 1e15, "stop_iters", "updates_per_iter", "random_steps", "max_episode_steps", "eval_every")
-    require_within(args, 1, 1e6, "batch_size", "cql_rows")
-    require_within(args, 1, 16_384, "hidden_sizes", "critic_sizes", "cql_actions", "n_step", "threads")
 
 
 def fingerprint(agent: Agent) -> list[float]:
@@ -1070,28 +712,328 @@ def fingerprint(agent: Agent) -> list[float]:
     return np.append(action, agent.q_values(obs, np.nan_to_num(action))).tolist()
 
 
-def update_old_checkpoint(saved: dict[str, Any]) -> None:
-    """Release 0.2 stored the faded learning rates, without the factor that fade_rates would take off."""
-    for part in saved["parts"].values():
-        for group in part.get("param_groups", []):
-            group["lr"] = group.get("initial_lr", group["lr"])
+def conventions(agent: Agent) -> dict:
+    """What the weights take for granted, and their shapes do not show. None is unknown."""
+    names = "normalize_obs", "center_rewards", "conservatism"
+    features = list(agent.args.obs_names) or agent.spaces.get("obs_keys")
+    return {name: getattr(agent.args, name) for name in names} | {"features": features or None}
+
+
+def upgrade_checkpoint(saved: dict) -> None:
+    """Gives a run the settings that came after it, at the values with which it trained, and today's buffers."""
     later_flags = {"conservatism": 1.0, "center_rewards": False, "clip_targets": False, "min_log_std": -5.0}
-    saved["args"] |= later_flags  # at the values with which it trained
-    saved["parts"]["agent"]["q_offset"] = torch.zeros(())
+    saved["args"] = later_flags | saved["args"]
+    weights = saved["parts"]["agent"]
+    weights.setdefault("q_offset", torch.zeros(()))
+    for name in ("normalize.count", "normalize.var"):
+        weights.pop(name, None)
+    for part in saved["parts"].values():
+        for group in part.get("param_groups", []):  # release 0.3 stored the annealed rate and its factor
+            group.setdefault("initial_lr", group["lr"] / group.get("fade", 1))
 
 
-def copy_weights(run_dir: str, agent: Agent) -> None:  # for --init-from
-    donor = load(run_dir)
-    for name in ("normalize_obs", "center_rewards", "conservatism"):  # the donor's scales come with its weights
-        require(getattr(donor.args, name) == getattr(agent.args, name), f"--init-from needs the same {name}")
-    old = list(donor.args.obs_names or donor.spaces.get("obs_keys", []))
-    new = list(agent.args.obs_names or agent.spaces.get("obs_keys", []))
-    if old and new:  # features without names cannot be compared
-        require(old == new, f"--init-from does not fit: it has the features {old}, not {new}")
-    load_weights(agent, donor.state_dict(), f"--init-from {run_dir} does not fit")
+# ---- Runs: logs, checkpoints and the command line. Nothing from here on depends on the algorithm. ----
+
+CHECKPOINT_FORMAT = 4
+SOURCE = Path(__file__).read_bytes() if "__file__" in globals() else b""  # read at once, as you may go on editing
 
 
-# ---- Settings, devices and seeds. Nothing from here on depends on the algorithm. ----
+class Run:
+    """A run and its folder. It counts the steps, and logs, evaluates and saves when the loop says so."""
+
+    steps = 0
+    evaluated_at = -1
+    best_return = -math.inf
+    stopped = False  # by on_evaluation
+    signal_number = 0  # of the signal that came, if any
+    closing = False
+
+    def __init__(self, args: Args, agent: Agent, budget: int, on_evaluation: Any, **parts: Any) -> None:
+        self.args, self.agent, self.budget, self.on_evaluation = args, agent, budget, on_evaluation
+        self.parts = parts  # saved beside the agent: anything that has a state_dict
+        self.result: dict = {"eval_return": None, "train_seconds": 0.0}  # saved too; the loop may add to it
+        name = re.sub(r"[^\w.-]", "-", f"{args.env_id}__{args.exp_name}__{args.seed}")
+        self.dir = Path(args.resume or args.run_dir or f"runs/{name}__{datetime.now():%Y%m%d-%H%M%S-%f}")
+        require(Path(args.run_dir or self.dir) == self.dir, "--run-dir cannot change on a resume")
+        self.goal = TEST_REWARD if args.as_test and args.stop_reward is None else args.stop_reward
+        self.evaluates = args.env_id and args.eval_episodes
+        if self.goal is not None and STOP_MEASURE == "eval_return":
+            require(self.evaluates, "--stop-reward and --as-test need an env and some --eval-episodes")
+
+    @contextmanager
+    def opened(self) -> Iterator["Run"]:
+        """Starts or restores the run. However its loop ends, by an error or a signal too, its work is saved."""
+        if not holds_run(self.args.resume):
+            prepare_new_run(self.args, self.agent)
+        try:
+            self.dir.mkdir(parents=True, exist_ok=True)
+            lock = filelock.FileLock(self.dir / "lock").acquire(timeout=0)
+        except OSError as error:
+            raise BadInput(f"cannot write to {self.dir}, or another process uses it ({error})") from error
+        with lock, ExitStack() as stack:
+            if holds_run(self.args.resume):
+                self.restore(read_checkpoint(self.dir))
+            else:
+                is_used = {"checkpoint.pt", "best.pt", "result.json"} & set(os.listdir(self.dir))
+                require(not is_used, f"{self.dir} already holds a run: go on with --resume")
+            self.start_logs(stack)
+            self.catch_signals(stack)
+            try:
+                yield self
+                self.evaluate()
+            finally:
+                self.closing = True
+                if self.steps:
+                    self.save()
+                    say(f"saved {self.dir} at step {self.steps:,}")
+                if self.signal_number:
+                    sys.exit(128 + self.signal_number)
+            (self.dir / "result.json").write_text(json.dumps(self.summary()) + "\n")
+
+    def catch_signals(self, stack: ExitStack) -> None:
+        """The first signal lets the loop end its turn. A second one does not wait, as the env may hang."""
+        own_process = os.getpid()
+
+        def handle(number: int, frame: Any) -> None:
+            is_urgent = self.signal_number and not self.closing  # nothing may cut the last save short
+            if is_urgent or os.getpid() != own_process:  # a simulator that an env forks inherits this handler
+                sys.exit(128 + number)
+            self.signal_number = number
+
+        for name in ("SIGINT", "SIGTERM", "SIGHUP"):
+            with suppress(AttributeError, ValueError):  # Windows has no SIGHUP, and only the main thread has handlers
+                number = getattr(signal, name)
+                if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+                    usual = signal.signal(number, handle)
+                    stack.callback(signal.signal, number, usual)
+
+    def start_logs(self, stack: ExitStack) -> None:
+        args = self.args
+        if args.track:
+            self.tracker = import_module("wandb").init(
+                project=args.wandb_project_name,
+                entity=args.wandb_entity,
+                name=self.dir.name,
+                config=vars(args),
+                reinit="create_new",  # or it would take over a run that the caller has open
+            )
+            stack.enter_context(self.tracker)
+        (self.dir / "result.json").unlink(missing_ok=True)  # it marks a finished run
+        (self.dir / "args.json").write_text(json.dumps(settings_of(args), indent=2))
+        (self.dir / f"source_step_{self.steps}.py").write_bytes(SOURCE)
+        self.writer = stack.enter_context(SummaryWriter(self.dir, purge_step=self.steps + 1))  # hides unsaved steps
+        self.bar = stack.enter_context(tqdm(total=self.budget, initial=self.steps, disable=None))  # on a terminal only
+        say(f"run folder: {self.dir}, at step {self.steps:,} of {self.budget:,}")
+        self.next_save = perf_counter() + args.checkpoint_seconds
+        self.began = perf_counter() - self.result["train_seconds"]
+
+    def train_seconds(self) -> float:
+        return perf_counter() - self.began
+
+    def reached_goal(self) -> bool | None:  # None if there is no goal
+        latest = self.result.get(STOP_MEASURE)
+        return None if self.goal is None else latest is not None and latest >= self.goal
+
+    def is_over(self) -> bool:
+        return any([self.steps >= self.budget, self.stopped, self.signal_number, self.reached_goal()])
+
+    def summary(self) -> dict:
+        return dict(run_dir=str(self.dir), steps=self.steps, **self.result, reached_stop_reward=self.reached_goal())
+
+    def log(self, metrics: dict) -> None:
+        for tag, value in metrics.items():
+            self.writer.add_scalar(tag, value, self.steps)
+        if self.args.track:
+            self.tracker.log(metrics, step=self.steps)
+        self.bar.update(self.steps - self.bar.n)
+
+    def score(self) -> dict:
+        return evaluate(self.agent, self.args, self.args.capture_video and f"{self.dir}/videos/step-{self.steps}")
+
+    def evaluate(self) -> None:
+        """Puts an evaluation's figures in the result and the logs, and keeps the best agent so far."""
+        if not self.evaluates:
+            self.result |= {name: None for name in self.result if "eval_" in name}
+        elif self.evaluated_at < self.steps and not self.signal_number:
+            began = perf_counter()
+            if self.evaluated_at < 0 and (self.dir / "best.pt").exists():  # a resume may have other evaluation flags
+                self.best_return = evaluate(load(self.dir, best=True), self.args)["eval_return"]
+            figures = self.score()
+            self.began += perf_counter() - began  # evaluating is no training time
+            self.evaluated_at = self.steps
+            self.result |= figures
+            self.log({name.replace("eval_", "eval/episodic_"): x for name, x in figures.items() if "eval_" in name})
+            score = figures["eval_return"]
+            say(f"step {self.steps:,}: evaluation return {score:.2f}")
+            if not holds_run(self.dir):  # best.pt alone could not be resumed
+                self.save()
+            if score >= self.best_return:
+                self.best_return = score
+                self.save(best=True)
+            self.stopped = self.on_evaluation and self.on_evaluation(self.steps, score)
+
+    def save_if_due(self) -> None:
+        began = perf_counter()
+        if began >= self.next_save:
+            self.save()
+            seconds = perf_counter() - began
+            self.next_save = began + max(self.args.checkpoint_seconds, seconds / 0.03)  # at most 3% of the time
+
+    def save(self, best: bool = False) -> None:
+        with reproducible(0):
+            answers = fingerprint(self.agent.eval())
+        require_finite(weights=[x.sum().item() for x in self.agent.parameters()] + answers)
+        self.result["train_seconds"] = self.train_seconds()
+        parts = {"agent": self.agent} | ({} if best else self.parts | optimizers_of(self.agent))
+        contents = {
+            "format_version": CHECKPOINT_FORMAT,
+            "algorithm": ALGORITHM,
+            "args": settings_of(self.args) | {"resume": None, "run_dir": None},
+            "spaces": self.agent.spaces,
+            "parts": {key: part.state_dict() for key, part in parts.items()},
+            "progress": (self.steps, plain(self.result)),
+            "fingerprint": answers,
+        }
+        self.writer.flush()
+        draft = self.dir / "checkpoint.partial"  # renamed once it is whole, so that a kill or a full disk loses nothing
+        with open(draft, "wb") as file:
+            torch.save(contents, file)
+            os.fsync(file)
+        unloadable = torch.serialization.get_unsafe_globals_in_checkpoint(draft)
+        require(not unloadable, f"a checkpoint cannot hold {unloadable}: use tensors and Python's own types")
+        draft.replace(self.dir / ("best.pt" if best else "checkpoint.pt"))
+
+    def restore(self, saved: dict) -> None:
+        for name, value in settings_of(self.args).items():
+            before = saved["args"].get(name, value)
+            require(name in FREE_ON_RESUME or value == before, f"{flag(name)} cannot change from {before} on a resume")
+        require_fit(saved["spaces"], self.agent.spaces)
+        restore_agent(self.agent, saved)
+        for key, part in (self.parts | optimizers_of(self.agent)).items():
+            part.load_state_dict(saved["parts"][key])
+        self.steps, self.result = saved["progress"]
+
+
+def prepare_new_run(args: Args, agent: Agent) -> None:
+    require(args.run_dir or not args.resume, f"there is no run in {args.resume}")
+    preset = PRESETS[args.preset]
+    unapplied = [name for name in preset if getattr(args, name) == getattr(Args, name)]
+    require(len(unapplied) <= len(preset) / 2, "the preset is not applied: give it as Args(preset=...)")
+    if args.init_from:
+        donor = load(args.init_from)
+        for name, old in conventions(donor).items():
+            new = conventions(agent)[name]
+            require(old == new or None in (old, new), f"--init-from needs the same {name}: it has {old}, not {new}")
+        agent.load_state_dict(donor.state_dict())
+
+
+def score_saved_agent(args: Any) -> dict:
+    require(args.resume and args.eval_episodes, "--eval-only needs --resume and some --eval-episodes")
+    run = Run(args, load(args.resume), budget=0, on_evaluation=None)
+    run.steps, run.result = read_checkpoint(run.dir)["progress"]
+    run.result |= run.score()
+    return run.summary()
+
+
+def optimizers_of(agent: Agent) -> dict:
+    """By path, the attributes that have a state_dict, so schedulers too. Keep any other state in an nn.Buffer."""
+    return {
+        f"{path}.{name}": value
+        for path, module in agent.named_modules()
+        for name, value in vars(module).items()
+        if hasattr(value, "state_dict")
+    }
+
+
+def holds_run(folder: Any) -> bool:
+    return folder and Path(folder, "checkpoint.pt").is_file()
+
+
+def read_checkpoint(run_dir: Any, name: str = "checkpoint.pt") -> dict:
+    path = Path(run_dir, name)
+    try:
+        with zipfile.ZipFile(path) as archive:
+            require(archive.testzip() is None, "a wrong checksum")  # torch does not look at them
+        saved = torch.load(path, "cpu", weights_only=True, mmap=os.name != "nt")  # Windows cannot replace a mapped file
+    except Exception as error:
+        raise BadInput(f"{path} is missing, damaged or no checkpoint ({error})") from error
+    require(saved.get("algorithm") == ALGORITHM, f"{path} is from another script")
+    problem = f"{path} has another format; if an older one, run python -m reference_rl.migrate {run_dir}"
+    require(saved["format_version"] == CHECKPOINT_FORMAT, problem)
+    upgrade_checkpoint(saved)
+    return saved
+
+
+def restore_agent(agent: Agent, saved: dict) -> None:
+    agent.load_state_dict(saved["parts"]["agent"])
+    if "fingerprint" in saved:
+        problem = "this script would act otherwise than the saved agent did: use the source_step_N.py of that run"
+        require(np.allclose(fingerprint(agent), saved["fingerprint"], rtol=1e-2, atol=1e-4), problem)
+
+
+def load(run_dir: Any, best: bool = False) -> Agent:
+    """A run's latest agent, or that of its best evaluation, on the CPU and in eval mode. Needs no env and no data."""
+    saved = read_checkpoint(run_dir, "best.pt" if best else "checkpoint.pt")
+    with reproducible(0):  # making the networks draws random numbers
+        agent = Agent(Args(**saved["args"]), saved["spaces"]).eval()
+        restore_agent(agent, saved)
+    return agent
+
+
+def inherited_settings(given: dict) -> dict:
+    if holds_run(given.get("resume")):
+        return read_checkpoint(given["resume"])["args"]
+    return PRESETS[given.get("preset", "quick")]
+
+
+def settings_of(args: Args) -> dict:
+    return plain({field.name: getattr(args, field.name) for field in fields(args) if field.init})
+
+
+def plain(value: Any) -> Any:  # in Python's own types, since torch.load refuses numpy's, and paths
+    if isinstance(value, dict):
+        return {key: plain(x) for key, x in value.items()}
+    if isinstance(value, list | tuple):
+        return tuple(map(plain, value))
+    if isinstance(value, np.generic):
+        return value.item()
+    return str(value) if isinstance(value, Path) else value
+
+
+def pick_device(args: Args) -> torch.device:
+    if args.cuda and torch.cuda.is_available():
+        return torch.device("cuda")
+    if args.cuda:
+        say("warning: --cuda was given, but there is no GPU: using the CPU")
+    return torch.device("cpu")
+
+
+def mixed_seed(*numbers: int) -> int:
+    return hash(numbers) % 2**32  # for whole numbers, the hash is the same in every process
+
+
+def seed_torch(*numbers: int) -> None:  # torch.manual_seed takes too long to call in every step
+    torch.default_generator.manual_seed(mixed_seed(*numbers))
+    if torch.cuda.is_initialized():
+        torch.cuda.manual_seed(mixed_seed(*numbers))
+
+
+def seed_all(seed: int) -> None:
+    random.seed(mixed_seed(seed))
+    np.random.seed(mixed_seed(seed))
+    seed_torch(seed)
+
+
+@contextmanager
+def reproducible(seed: int, threads: int = 1) -> Iterator[None]:
+    """Seeds the global generators and sets the threads. At the end, the caller gets its own back."""
+    with ExitStack() as undo, torch.random.fork_rng([0] if torch.cuda.is_initialized() else []):
+        undo.callback(random.setstate, random.getstate())
+        undo.callback(np.random.set_state, np.random.get_state())
+        undo.callback(torch.set_num_threads, torch.get_num_threads())
+        seed_all(seed)
+        torch.set_num_threads(threads)
+        yield
 
 
 class BadInput(ValueError):
@@ -1109,28 +1051,15 @@ def require(condition: Any, message: str) -> None:
 
 def require_within(args: Args, low: float, high: float, *names: str) -> None:
     for name in names:
-        value = getattr(args, name)  # a number, several of them, or None for "off"
-        fits = value is None or (np.size(value) > 0 and low <= np.min(value) and np.max(value) <= high)
-        require(fits, f"{flag(name)} must lie in [{low:g}, {high:g}]")
+        value = getattr(args, name)
+        if value is not None:
+            require(low <= np.min(value) and np.max(value) <= high, f"{flag(name)} must lie in [{low:g}, {high:g}]")
 
 
-def require_memory(floats: int, flags: str) -> None:
-    if hasattr(os, "sysconf"):  # Windows has none, but there the allocation itself fails at once
-        memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-        require(4 * floats < memory, f"{flags} needs {4 * floats / 1e9:,.0f} GB, more than there is: lower it")
-
-
-def require_finite(where: str, **values: Any) -> None:
+def require_finite(**values: Any) -> None:
     for name, value in values.items():
         if not np.isfinite(value).all():
-            raise RunFailed(f"non-finite {name} {where}; the last good checkpoint stands")
-
-
-def import_or_refuse(name: str, cure: str) -> ModuleType:
-    try:
-        return import_module(name)
-    except ModuleNotFoundError as error:
-        raise BadInput(f"{error}: {cure}") from error
+            raise RunFailed(f"non-finite {name}; the last good checkpoint stands")
 
 
 def flag(name: str) -> str:
@@ -1138,643 +1067,40 @@ def flag(name: str) -> str:
 
 
 def say(message: str) -> None:
-    with suppress(OSError):  # a closed terminal or pipe is no reason to lose the run
+    with suppress(OSError):  # a closed terminal is no reason to lose the run
         tqdm.write(message, sys.stderr)
 
 
-say_once = cache(say)
-
-
-def holds_run(folder: str | Path | None) -> bool:
-    return folder is not None and os.path.isfile(Path(folder, "checkpoint.pt"))
-
-
-def inherited_settings(given: dict[str, Any]) -> dict[str, Any]:
-    """What Args takes where nothing is given: the settings of the run to resume, or else the preset's."""
-    missing = [field.name for field in fields(Args) if field.init and field.name not in given]
-    if missing and holds_run(given.get("resume")):
-        saved = read_checkpoint(given["resume"])["args"]
-        return {name: saved[name] for name in missing if name in saved}
-    return PRESETS.get(given.get("preset", "quick"), {})
-
-
-def plain_settings(args: Args) -> dict[str, Any]:
-    """The settings in types that a checkpoint can hold."""
-    settings = dict(vars(args))
-    for name, value in settings.items():
-        if isinstance(value, Path):
-            settings[name] = str(value)
-        if isinstance(value, list):
-            settings[name] = tuple(value)
-    return settings
-
-
-def without_numpy(value: Any) -> Any:  # a setting ends up in checkpoints, which cannot hold numpy's types
-    if type(value) in (tuple, list):
-        return type(value)(map(without_numpy, value))
-    return value.tolist() if isinstance(value, np.generic | np.ndarray) else value
-
-
-def checked(args: Args) -> Args:
-    """A copy of the settings, once they have passed every check that needs no env."""
-    args = copy.copy(args)
-    for name, value in vars(args).items():
-        require(hasattr(Args(), name), f"{name} is not declared in Args itself")
-        setattr(args, name, without_numpy(value))
-    for name, kind in get_type_hints(Args, globals()).items():
-        if get_origin(kind) is Literal:
-            require(getattr(args, name) in get_args(kind), f"{flag(name)} must be one of {get_args(kind)}")
-    check_limits(args)
-
-    if isinstance(args.env_kwargs, dict):
-        args.env_kwargs = json.dumps(args.env_kwargs, default=without_numpy)
-    try:
-        dict(**json.loads(args.env_kwargs))  # raises unless the text is a JSON object
-    except (ValueError, TypeError, RecursionError) as error:
-        raise BadInput(f"""--env-kwargs must be a JSON object, such as '{{"g": 5}}' ({error})""") from error
-    if args.compile and not args.eval_only:
-        require_compiler()
-    if args.track:
-        import_or_refuse("wandb", "--track needs pip install wandb")
-    if args.capture_video:
-        import_or_refuse("moviepy", "--capture-video needs pip install moviepy")
-
-    if args.resume and args.run_dir:  # the same command starts a run, and goes on with it
-        require(Path(args.resume) == Path(args.run_dir), "--run-dir cannot change on --resume")
-        args.resume = args.resume if holds_run(args.resume) else None
-    require(not args.eval_only or (args.resume and args.eval_episodes), "--eval-only needs --resume and some episodes")
-    if args.resume:
-        require_unchanged(args)
-    elif args.preset in PRESETS:  # dataclasses.replace(args, preset=...) would change the name and nothing else
-        preset = PRESETS[args.preset]
-        still_default = [name for name in preset if getattr(args, name) == getattr(Args(), name)]
-        problem = "most of the preset is not applied: make the settings by Args(preset=...)"
-        require(len(still_default) <= len(preset) / 2, problem)
-    return args
-
-
-def require_unchanged(args: Args) -> None:
-    before = plain_settings(Args()) | read_checkpoint(str(args.resume))["args"]
-    free = FREE_ON_RESUME | ({"env_id", "env_kwargs", "max_episode_steps"} if args.eval_only else set())
-    for name, value in plain_settings(args).items():
-        require(name in free or value == before[name], f"{flag(name)} cannot change from {before[name]} on a resume")
-
-
-def pick_device(args: Args) -> torch.device:
-    if args.cuda and not torch.cuda.is_available():
-        say("warning: --cuda was given, but there is no GPU: using the CPU")
-        return torch.device("cpu")
-    return torch.empty(0, device="cuda" if args.cuda else "cpu").device  # this starts CUDA, so that it can be seeded
-
-
-@contextmanager
-def torch_settings(args: Args) -> Iterator[None]:
-    threads = torch.get_num_threads()
-    torch.set_num_threads(args.threads)
-    torch.set_flush_denormal(True)  # a dead unit's momentum sticks near 1e-45, where some CPUs are far slower
-    try:
-        yield
-    finally:
-        torch.set_num_threads(threads)
-        torch.set_flush_denormal(False)
-
-
-def mixed_seed(*numbers: int) -> int:
-    return hash(numbers) % 2**32  # for whole numbers, the hash is the same in every process
-
-
-def torch_generators() -> list[torch.Generator]:  # a forked worker must not touch CUDA's
-    return [torch.default_generator, *(torch.cuda.default_generators if torch.cuda.is_initialized() else ())]
-
-
-def seed_torch(*numbers: int) -> None:
-    """The loop calls this with its counters. So a resume draws as an unbroken run, even if an env seeds torch."""
-    for generator in torch_generators():
-        generator.manual_seed(mixed_seed(*numbers))
-
-
-def seed_all(*numbers: int) -> None:
-    random.seed(mixed_seed(*numbers))
-    np.random.seed(mixed_seed(*numbers))
-    seed_torch(*numbers)
-
-
-@contextmanager
-def seeded(seed: int) -> Iterator[None]:
-    """Seeds the global generators, and gives the caller's states back at the end."""
-    python_state, numpy_state = random.getstate(), np.random.get_state()
-    torch_states = [(generator, generator.get_state()) for generator in torch_generators()]
-    seed_all(seed)
-    try:
-        yield
-    finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
-        for generator, state in torch_states:
-            generator.set_state(state)
-
-
-# ---- For --compile ----
-
-
-def one_graph(function: Callable[..., Any], variants: int = 8) -> Callable[..., Any]:
-    """Compiles the function whole. What does not fit in one graph, or needs ever new ones, is an error."""
-    torch._dynamo.config.trace_autograd_ops = True  # lets the graph hold backward
-    torch._dynamo.config.record_runtime_overhead = False  # marks for the profiler, which slow every call
-    os.environ["TENSORIFY_PYTHON_SCALARS"] = "0"  # or torch 2.13 silently drops writes to a float64 scalar
-    torch._dynamo.config.specialize_float = True  # which the line above needs: a Python float is always a constant
-    options: Any = {
-        "fallback_random": True,  # the same random numbers as without compiling
-        "size_asserts": False,  # the shapes are checked once already, on the way in
-        "cpp_wrapper": not torch.cuda.is_initialized(),  # on the CPU, the code between the kernels becomes C++ too
-        "cpp.use_decompose_tanh": True,  # tanh(x) = 2 / (1 + exp(-2x)) - 1, which is quicker
-    }
-    limits: Any = {"recompile_limit": variants, "isolate_recompiles": True}  # an earlier run's graphs do not count
-    return torch.compile(function, fullgraph=True, options=options, **limits)
-
-
-def compile_updates(method: str, *owners: Any) -> None:
-    """Replaces the method of each owner, which steps the owner's optimisers, by one graph."""
-    graph = one_graph(getattr(type(owners[0]), method), variants=8 * len(owners))
-    for owner in owners:
-        stand_ins = {}
-        for name, value in vars(owner).items():
-            if type(value) in (torch.optim.Adam, torch.optim.AdamW):
-                stand_ins[name] = TraceableAdam(value)
-        setattr(owner, method, partial(call_with_stand_ins, graph, owner, stand_ins))
-
-
-def call_with_stand_ins(graph: Any, owner: Any, stand_ins: dict[str, Any], *inputs: Any, **options: Any) -> Any:
-    """Only while the graph runs, each Adam gives way to its stand-in. So schedulers and checkpoints see the Adam."""
-    for name, stand_in in stand_ins.items():
-        stand_in.read_settings()
-        vars(owner)[name] = stand_in
-    try:
-        return graph(owner, *inputs, **options)
-    finally:
-        for name, stand_in in stand_ins.items():
-            vars(owner)[name] = stand_in.optimizer
-        # Once it has traced a weight without a gradient, torch 2.13 would read every later None from that weight.
-        torch._dynamo.variables.ConstantVariable.create(None).source = None
-
-
-class TraceableAdam:
-    """Steps an Adam's own state by torch's functional Adam. The optimiser's methods would each break the graph."""
-
-    def __init__(self, optimizer: Any) -> None:
-        self.optimizer = optimizer
-        self.weights = []  # each with its moments, and the index of its group
-        for index, group in enumerate(optimizer.param_groups):
-            for x in group["params"]:
-                fresh = {"step": x.new_zeros(()), "exp_avg": torch.zeros_like(x), "exp_avg_sq": torch.zeros_like(x)}
-                optimizer.state[x] = optimizer.state[x] or fresh
-                self.weights.append((x, optimizer.state[x], index))
-
-    def read_settings(self) -> None:
-        """What a schedule moves goes in as a tensor, since each new Python number would need a new graph."""
-        self.settings = []
-        for group in self.optimizer.param_groups:
-            as_tensor = group["params"][0].new_tensor
-            fixed = {x: group[x] for x in ("eps", "weight_decay", "decoupled_weight_decay", "amsgrad", "maximize")}
-            lr = max(group["lr"], 1e-30)  # this form of Adam divides by the rate
-            beta1, beta2 = group["betas"]
-            self.settings.append(dict(fixed, lr=as_tensor(lr), beta1=as_tensor(beta1), beta2=beta2))
-
-    def zero_grad(self, set_to_none: bool = True) -> None:
-        for x, _, _ in self.weights:
-            x.grad = None
-
-    @torch.no_grad()
-    def step(self) -> None:
-        for x, state, group_index in self.weights:
-            if x.grad is not None:
-                mean, square, step = state["exp_avg"], state["exp_avg_sq"], state["step"]
-                settings = self.settings[group_index]
-                adam([x], [x.grad], [mean], [square], [], [step], foreach=False, capturable=True, **settings)
-
-
-def require_compiler() -> None:
-    require(torch.__version__ >= "2.13", f"--compile needs torch 2.13 or later, not {torch.__version__}")
-    try:
-        import_module("torch._inductor.cpp_builder").get_cpp_compiler()
-    except RuntimeError as error:
-        raise BadInput("--compile needs a C++ compiler: install g++, or name another in the variable CXX") from error
-
-
-# ---- Checkpoints ----
-
-CHECKPOINT_FORMAT = 4
-SOURCE = Path(__file__).read_bytes() if "__file__" in globals() else b""  # as it was when it began to run
-NOT_STATE = {*vars(nn.Module()), "args", "spaces"}
-
-
-def loose_state(agent: Agent) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The attributes that the agent's state_dict leaves out, by path: optimisers and their like, and plain values."""
-    registered = {id(x) for x in (*agent.parameters(), *agent.buffers())}
-    parts, values = {}, {}
-    for path, module in agent.named_modules():
-        for name in vars(module).keys() - NOT_STATE:
-            key, value = f"{path}.{name}", getattr(module, name)
-            if isinstance(value, np.generic):
-                value = value.item()
-            if isinstance(value, list | tuple):
-                items = list(value)
-            elif type(value) is dict:
-                items = list(value.values())
-            else:
-                items = [value]
-            if all(id(item) in registered or callable(item) for item in items):
-                continue  # only another name for weights, a module or a function
-            if hasattr(value, "state_dict"):  # an optimiser or a scheduler
-                parts[key] = value
-            elif all(hasattr(item, "state_dict") for item in items):  # a list or dict of them
-                parts |= {f"{key}.{i}": item for i, item in enumerate(items)}
-            elif isinstance(value, Tensor) or all(type(item) in (bool, int, float, str, NoneType) for item in items):
-                values[key] = value
-            else:
-                say_once(f"warning: the agent's {name} is not saved: make it an nn.Buffer, or give it a state_dict")
-    return parts, values
-
-
-def pack_checkpoint(agent: Agent, parts: dict[str, Any], steps: int, result: dict[str, Any]) -> dict[str, Any]:
-    """What a checkpoint holds. Refuses an agent that has diverged, which must not take the place of a good one."""
-    with seeded(0):
-        answers = fingerprint(agent.eval())
-    tensors = [*agent.parameters(), torch.tensor(answers)]
-    for part in parts.values():
-        if isinstance(part, torch.optim.Optimizer):
-            tensors += [x for moments in part.state.values() for x in moments.values() if isinstance(x, Tensor)]
-    if not all(x.isfinite().all() for x in tensors):
-        raise RunFailed(f"non-finite weights at step {steps}; the last good checkpoint stands")
-    _, plain_values = loose_state(agent)
-    return {
-        "format_version": CHECKPOINT_FORMAT,
-        "algorithm": ALGORITHM,
-        "args": plain_settings(agent.args) | {"resume": None, "run_dir": None},
-        "spaces": agent.spaces,
-        "parts": {name: part.state_dict() for name, part in ({"agent": agent} | parts).items()},
-        "numbers": plain_values,
-        "progress": (steps, result),
-        "fingerprint": answers,
-    }
-
-
-def restore_agent(agent: Agent, saved: dict[str, Any]) -> None:
-    problem = "this script would act otherwise than the saved agent did: use the source_step_N.py in the run's folder"
-    load_weights(agent, saved["parts"]["agent"], problem)
-    for key, value in saved["numbers"].items():
-        path, _, name = key.rpartition(".")
-        module = agent.get_submodule(path)
-        current = getattr(module, name, None)
-        if isinstance(current, Tensor) and isinstance(value, Tensor):
-            current.data = value.to(current.device, copy=True)  # in place, as an optimiser may hold it
-        else:
-            setattr(module, name, value)
-    if "fingerprint" in saved:
-        with seeded(0):
-            require(np.allclose(fingerprint(agent), saved["fingerprint"], rtol=1e-2, atol=1e-4), problem)
-
-
-def load_weights(agent: Agent, weights: dict[str, Tensor], problem: str) -> None:
-    try:
-        agent.load_state_dict(weights)
-    except RuntimeError as error:
-        raise BadInput(f"{problem} ({error})") from error
-
-
-def write_checkpoint(path: Path, contents: dict[str, Any]) -> None:
-    draft = path.with_suffix(".partial")  # renamed once whole, so that a kill or a full disk loses nothing
-    try:
-        torch.save(contents, draft)
-        with open(draft, "ab") as file:
-            os.fsync(file.fileno())
-        foreign = torch.serialization.get_unsafe_globals_in_checkpoint(draft)  # torch.load would refuse these
-        require(not foreign, f"a checkpoint cannot hold {foreign}: use tensors and Python's own types")
-        rename(draft, path)
-    except (OSError, RuntimeError) as error:
-        raise RunFailed(f"cannot save in {path.parent}; any earlier save is whole ({error})") from error
-    finally:
-        draft.unlink(missing_ok=True)
-
-
-def rename(draft: Path, path: Path) -> None:
-    for _ in range(100):  # on Windows, a reader or a virus scanner blocks it for a moment
-        with suppress(PermissionError):
-            draft.replace(path)
-            return
-        time.sleep(0.1)
-    draft.replace(path)
-
-
-def read_checkpoint(run_dir: str | Path, name: str = "checkpoint.pt", mmap: bool = True) -> dict[str, Any]:
-    """With mmap, tensors stay on the disk until they are used."""
-    path = Path(run_dir, name)
-    require(os.path.isfile(path), f"there is no {path}: give the folder of a run")
-    try:
-        with zipfile.ZipFile(path) as archive:
-            require(archive.testzip() is None, "a wrong checksum")  # torch does not look at them
-        saved = torch.load(path, map_location="cpu", weights_only=True, mmap=mmap)
-        version, algorithm = saved["format_version"], saved["algorithm"]
-    except Exception as error:
-        raise BadInput(f"{path} is cut off, damaged or no checkpoint ({error})") from error
-    require(version >= CHECKPOINT_FORMAT, f"{path} has an older format: python -m reference_rl.migrate {run_dir}")
-    require(version == CHECKPOINT_FORMAT, f"{path} has a newer format than this script reads")
-    is_ours = algorithm == ALGORITHM and saved["args"].keys() <= vars(Args()).keys()
-    require(is_ours, f"{path} is from another script, or a copy with other flags: use the source_step_N.py beside it")
-    if "fingerprint" not in saved:
-        update_old_checkpoint(saved)
-    return saved
-
-
-def load(run_dir: str | Path, best: bool = False) -> Agent:
-    """A run's latest agent, or that of its best evaluation, on the CPU and in eval mode. Needs no env and no data."""
-    saved = read_checkpoint(run_dir, "best.pt" if best else "checkpoint.pt")
-    args = Args()
-    vars(args).update(saved["args"])
-    with seeded(0):  # making the networks draws random numbers
-        agent = Agent(args, saved["spaces"]).eval()
-    restore_agent(agent, saved)
-    return agent
-
-
-# ---- Runs: the folder, its logs, and interrupts ----
-
-SAVE_TIME_SHARE = 0.03  # checkpoints come less often if they would take more of the run than this
-
-
-class Logs:
-    """TensorBoard, the progress bar and, with --track, Weights & Biases."""
-
-    def __init__(self, args: Args, folder: Path, steps: int, budget: int) -> None:
-        self.wandb = None
-        if args.track:
-            place = {"project": args.wandb_project_name, "entity": args.wandb_entity, "group": args.exp_name}
-            self.wandb = import_module("wandb").init(name=folder.name, dir=folder, config=vars(args), **place)
-        self.writer = SummaryWriter(folder, purge_step=steps + 1)  # hides what a killed run logged after its last save
-        self.writer.add_text("hyperparameters", f"```\n{json.dumps(vars(args), indent=2, default=str)}\n```", steps)
-        say(f"run folder: {folder}, at step {steps:,} of {budget:,}")
-        self.bar = tqdm(total=budget, initial=steps, disable=None)  # on a terminal only
-
-    def write(self, metrics: dict[str, float], steps: int) -> None:
-        for tag, value in metrics.items():
-            self.writer.add_scalar(tag, value, steps)
-        if self.wandb:
-            self.wandb.log(metrics, step=steps)
-        self.bar.update(steps - self.bar.n)
-
-    def close(self, failed: bool) -> None:
-        self.bar.close()
-        self.writer.close()
-        if self.wandb:
-            self.wandb.finish(exit_code=int(failed))
-
-
-class Run:
-    """Counts a run's steps, and keeps its results. It evaluates and saves when the loop says so."""
-
-    logs: Logs
-
-    def __init__(self, args: Args, agent: Agent, parts: dict[str, Any], budget: int, on_evaluation: Any) -> None:
-        self.args, self.agent, self.budget, self.on_evaluation = args, agent, budget, on_evaluation
-        self.parts = parts
-        self.dir = run_folder(args)
-        self.steps = 0
-        self.result: dict[str, Any] = {"eval_return": None, "train_seconds": 0.0}  # the loop may add to it
-        self.best_return: float | None = None
-        self.evaluated_at: int | None = None
-        self.stopped = False  # by on_evaluation
-        self.signal = 0  # the number of the signal that came, if any
-        self.activity: Literal["training", "evaluating", "saving"] = "training"
-        self.started = time.perf_counter()  # shifted later by each evaluation, so that only training is timed
-        self.next_save = self.started + args.checkpoint_seconds
-
-    def restore(self) -> None:
-        saved = read_checkpoint(self.dir, mmap=False)
-        require_fit(saved["spaces"], self.agent.spaces)
-        restore_agent(self.agent, saved)
-        optimizers, _ = loose_state(self.agent)
-        for name, part in (optimizers | self.parts).items():
-            part.load_state_dict(saved["parts"][name])
-        self.steps, self.result = saved["progress"]
-
-    def save(self, best: bool = False) -> None:
-        self.activity = "saving"
-        self.result["train_seconds"] = self.train_seconds()
-        optimizers, _ = loose_state(self.agent)
-        contents = pack_checkpoint(self.agent, {} if best else optimizers | self.parts, self.steps, self.result)
-        write_checkpoint(self.dir / ("best.pt" if best else "checkpoint.pt"), contents)
-        self.activity = "training"
-
-    def save_if_due(self) -> None:
-        began = time.perf_counter()
-        if began >= self.next_save:
-            self.save()
-            cost = time.perf_counter() - began
-            self.next_save = began + max(self.args.checkpoint_seconds, cost / SAVE_TIME_SHARE)
-
-    def log(self, metrics: dict[str, Any]) -> None:
-        self.logs.write({tag: float(value) for tag, value in metrics.items()}, self.steps)
-
-    def evaluate(self) -> None:
-        """Puts an evaluation's figures in the result and the logs, and keeps the best agent so far."""
-        if self.signal:
-            return
-        self.evaluated_at = self.steps
-        if not (self.args.env_id and self.args.eval_episodes):
-            self.result |= {name: None for name in self.result if name.startswith("eval_")}
-            return
-        began, self.activity = time.perf_counter(), "evaluating"
-        if self.best_return is None and (self.dir / "best.pt").exists():
-            # A resume may change the evaluation flags, so best.pt is scored again under the present ones.
-            self.best_return = evaluate(load(self.dir, best=True), self.args)["eval_return"]
-        video = self.dir / f"videos/step-{self.steps}"
-        figures = evaluate(self.agent.eval(), self.args, video if self.args.capture_video else None)
-        self.started += time.perf_counter() - began
-        self.activity = "training"
-
-        self.result |= figures
-        self.log({name.replace("eval_", "eval/episodic_"): x for name, x in figures.items() if isinstance(x, float)})
-        score = figures["eval_return"]
-        say(f"step {self.steps:,}: evaluation return {score:.2f}")
-        if self.best_return is None or score >= self.best_return:
-            self.best_return = score
-            self.save(best=True)
-        self.stopped = bool(self.on_evaluation and self.on_evaluation(self.steps, score))
-
-    def train_seconds(self) -> float:
-        return time.perf_counter() - self.started
-
-    def is_over(self) -> bool:
-        return bool(self.steps >= self.budget or self.stopped or self.signal or reached_goal(self.args, self.result))
-
-    def note_signal(self, number: int, frame: Any) -> None:
-        """The first signal lets the loop end its turn. The env may hang, so a second does not. Neither stops a save."""
-        is_urgent = self.signal or self.activity == "evaluating"
-        self.signal = number
-        if is_urgent and self.activity != "saving":
-            self.exit_by_signal()
-
-    def exit_by_signal(self) -> None:
-        self.activity = "saving"  # which open_run does next, and no further signal may cut short
-        sys.exit(128 + self.signal)
-
-    def finish(self) -> dict[str, Any]:
-        if self.evaluated_at != self.steps:
-            self.evaluate()
-        if self.signal:
-            self.exit_by_signal()
-        self.save()
-        result = summary(self.args, self.dir, self.steps, self.result)
-        (self.dir / "result.partial").write_text(json.dumps(result) + "\n")
-        rename(self.dir / "result.partial", self.dir / "result.json")
-        return result
-
-
-@contextmanager
-def open_run(args: Args, agent: Agent, parts: dict[str, Any], budget: int, on_evaluation: Any) -> Iterator[Run]:
-    """Starts a run in its folder, or restores it. If the loop ends by an error or a signal, its work is saved."""
-    has_goal = args.as_test or args.stop_reward is not None
-    needs_episodes = args.capture_video or (has_goal and STOP_MEASURE == "eval_return")
-    require(not needs_episodes or (args.env_id and args.eval_episodes), "goals and videos need an env and episodes")
-    run = Run(args, agent, parts, budget, on_evaluation)
-    with lock_folder(run.dir):  # only under the lock is it certain what the folder holds
-        if args.resume:
-            run.restore()
-        else:
-            require_unused(run.dir)
-        run.logs = Logs(args, run.dir, run.steps, budget)
-        run.started = time.perf_counter() - run.result["train_seconds"]
-        try:
-            catch_signals(run.note_signal)
-            run.save()
-            record_start(args, run.dir, run.steps)
-            yield run
-        except BaseException:
-            with suppress(Exception):  # if this fails too, the last good checkpoint stands, and the first error shows
-                run.save()
-                say(f"saved at step {run.steps}. To go on: {resume_command(run.dir)}")
-            raise
-        finally:
-            release_signals()
-            run.logs.close(failed=isinstance(sys.exception(), Exception))
-
-
-def run_folder(args: Args) -> Path:
-    name = re.sub(r"[^\w.-]", "-", f"{args.env_id}__{args.exp_name}__{args.seed}", flags=re.ASCII)  # legal anywhere
-    return Path(args.resume or args.run_dir or f"runs/{name[-150:]}__{datetime.now():%Y%m%d-%H%M%S-%f}")
-
-
-def lock_folder(folder: Path) -> Any:
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        return filelock.FileLock(folder / "lock").acquire(timeout=0)
-    except filelock.Timeout as error:
-        raise BadInput(f"another process uses {folder}") from error
-    except OSError as error:
-        raise BadInput(f"cannot write to {folder} ({error})") from error
-
-
-def require_unused(folder: Path) -> None:  # a run that crashed at step 0 does not count
-    has_results = (folder / "best.pt").exists() or (folder / "result.json").exists()
-    has_steps = holds_run(folder) and read_checkpoint(folder)["progress"][0] > 0
-    require(not (has_results or has_steps), f"{folder} already holds a run: go on with --resume {folder}")
-
-
-def record_start(args: Args, folder: Path, steps: int) -> None:
-    """Writes the settings, and the script itself unless the folder has that very version."""
-    (folder / "result.json").unlink(missing_ok=True)  # it marks a finished run
-    (folder / "args.json").write_text(json.dumps(vars(args), indent=2, default=str))
-    if SOURCE and SOURCE not in [path.read_bytes() for path in folder.glob("source_step_*.py")]:
-        (folder / f"source_step_{steps}.py").write_bytes(SOURCE)
-
-
-def resume_command(folder: Path) -> str:
-    words = [sys.executable, globals().get("__file__", f"{ALGORITHM}.py"), "--resume", str(folder)]
-    return subprocess.list2cmdline(words) if os.name == "nt" else shlex.join(words)
-
-
-def reached_goal(args: Args, result: dict[str, Any]) -> bool | None:  # None if there is no goal
-    bar = TEST_REWARD if args.as_test and args.stop_reward is None else args.stop_reward
-    if bar is None:
-        return None
-    latest = result.get(STOP_MEASURE)
-    return latest is not None and latest >= bar
-
-
-def summary(args: Args, folder: Path, steps: int, result: dict[str, Any]) -> dict[str, Any]:
-    return {"run_dir": str(folder), "steps": steps, **result, "reached_stop_reward": reached_goal(args, result)}
-
-
-def score_saved_agent(agent: Agent, args: Args) -> dict[str, Any]:  # for --eval-only
-    folder = run_folder(args)
-    steps, result = read_checkpoint(folder)["progress"]
-    video = folder / f"videos/step-{steps}" if args.capture_video else None
-    with torch_settings(args):
-        result |= evaluate(agent.to(pick_device(args)), args, video)
-    return summary(args, folder, steps, result)
-
-
-usual_handlers: dict[int, Any] = {}  # by signal, those that catch_signals has replaced
-
-
-def catch_signals(handler: Callable[[int, Any], None]) -> None:
-    """Gives Ctrl-C, SIGTERM and a closed terminal to the handler. Python allows that in the main thread only."""
-    numbers = [signal.SIGINT, signal.SIGTERM]
-    if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # not on Windows or under nohup
-        numbers.append(signal.SIGHUP)
-    if threading.current_thread() is threading.main_thread():
-        for number in numbers:
-            usual_handlers.setdefault(number, signal.signal(number, handler))
-
-
-def release_signals() -> None:
-    while usual_handlers and threading.current_thread() is threading.main_thread():
-        signal.signal(*usual_handlers.popitem())
-
-
-if hasattr(os, "register_at_fork"):  # an env's forked simulator could not be ended if it kept our handlers
-    os.register_at_fork(after_in_child=release_signals)
-
-
-# ---- The command line ----
-
-
 def parse_flags() -> Args:
-    class Flags(Args):
-        __doc__ = Args.__doc__
-
-        def __post_init__(self) -> None:
-            """Keeps a __post_init__ that you give Args from running before the flags are all known."""
-
-    whole_number = PrimitiveConstructorSpec(
+    whole_number = tyro.constructors.PrimitiveConstructorSpec(
         nargs=1,
         metavar="INT",
         instance_from_str=lambda words: int(str(Fraction(words[0]))),  # takes 1e6, but not 1.5
-        is_instance=lambda value: isinstance(value, int | float),
+        is_instance=lambda value: isinstance(value, int),
         str_from_instance=lambda value: [str(value)],
     )
-    registry = ConstructorRegistry()
+    registry = tyro.constructors.ConstructorRegistry()
     registry.primitive_rule(lambda field: whole_number if field.type is int else None)
-    first = tyro.cli(Flags, registry=registry)  # only to learn where the defaults come from
-    defaults = Flags(resume=first.resume) if holds_run(first.resume) else Flags(preset=first.preset)
-    flags = tyro.cli(Flags, default=defaults, registry=registry)
-    return Args(**{field.name: getattr(flags, field.name) for field in fields(Args) if field.init})
+    first = tyro.cli(Args, registry=registry)  # only to learn where the defaults come from
+    defaults = object.__new__(Args)  # Args() would run any __post_init__ of yours before the flags are known
+    vars(defaults).update(inherited_settings(vars(first)))
+    return tyro.cli(Args, default=defaults, registry=registry)
 
 
 def main() -> None:
+    torch.set_flush_denormal(True)  # a dead unit's momentum sticks near 1e-45, where some CPUs are far slower
     try:
         args = parse_flags()
-        # In a pipe or a file, stdout holds the result alone, whatever the env prints. A terminal is left to debuggers.
-        with redirect_stdout(sys.stdout if sys.stdout.isatty() else sys.stderr):
+        with redirect_stdout(sys.stdout if sys.stdout.isatty() else sys.stderr):  # a pipe gets the result alone
             result = train(args)
         print(json.dumps(result))
         if result.get("diverged"):
-            raise RunFailed("the critic has diverged: do not use this policy")
+            raise RunFailed("training has diverged: do not use this policy")
         if args.as_test and result.get("reached_stop_reward") is False:
             raise RunFailed("--as-test: the bar was missed")
     except (BadInput, RunFailed) as error:
-        say("error: " + " ".join(str(error).split()))
-        sys.exit(2 if isinstance(error, BadInput) else 1)
+        say(f"error: {error}")
+        sys.exit(1 if isinstance(error, RunFailed) else 2)
 
 
 if __name__ == "__main__" and "__file__" in globals():  # pasted into a notebook, it only defines things

@@ -20,36 +20,30 @@ observed and did. The luck that they bring is thereby taken out of the advantage
 [5] Lowe et al. 2017, MADDPG, https://arxiv.org/abs/1706.02275
 
 Shapes: T rollout steps, N envs, B batch, O an agent's observation, A its action dimensions, K choices in a discrete
-dimension, J all agents' views joined. Lists hold an entry for each agent, in the order of their names.
+dimension, J all agents' public views. Lists hold an entry for each agent, in the order of their names.
 """
 
-import copy
-import inspect
 import json
 import math
 import os
 import random
 import re
-import shlex
 import signal
-import subprocess
 import sys
-import threading
-import time
-import warnings
 import zipfile
+from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager, redirect_stdout, suppress
+from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
 from dataclasses import dataclass, fields
 from datetime import datetime
 from fractions import Fraction
-from functools import cache, partial
 from importlib import import_module
-from importlib.machinery import PathFinder
 from itertools import accumulate, pairwise
 from pathlib import Path
-from types import ModuleType, NoneType
-from typing import Annotated, Any, Literal, NamedTuple, get_args, get_origin, get_type_hints
+from pkgutil import resolve_name
+from statistics import fmean
+from time import perf_counter
+from typing import Annotated, Any, Literal, NamedTuple
 
 import filelock
 import gymnasium as gym
@@ -57,19 +51,17 @@ import numpy as np
 import torch
 import tyro
 from torch import Tensor, nn
-from torch.optim.adam import adam
-from torch.utils.checkpoint import checkpoint
 from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
-from tyro.constructors import ConstructorRegistry, PrimitiveConstructorSpec
 
 
 class WithPresets(type):
-    """Lets Args(preset=...) and Args(resume=...) fill in what is not given, before the dataclass does its own work."""
+    """What Args(...) is not given comes from the run to resume, or else from the preset."""
 
     def __call__(cls, **given: Any) -> Any:
-        settings = inherited_settings(given) | given  # what is given wins
-        return super().__call__(**settings)
+        if isinstance(given.get("env_kwargs"), dict):
+            given["env_kwargs"] = json.dumps(plain(given["env_kwargs"]))
+        return super().__call__(**inherited_settings(given) | given)
 
 
 @dataclass
@@ -111,7 +103,7 @@ class Args(metaclass=WithPresets):
     eval_episodes: int = 10  # episodes in an evaluation; with 0, no env is opened for it
     seed: int = 1  # the same seed gives the same weights on the CPU
     cuda: bool = False  # train on the GPU, if there is one
-    compile: bool = False  # compile the update, which pays in a run of over a minute or two; needs a C++ compiler
+    compile: bool = False  # compile the update, which pays in a longer run; needs the package and a C++ compiler
     threads: int = 1  # torch threads
     exp_name: str = Path(globals().get("__file__", "ppo_central_critic")).stem  # part of the run folder's name
     run_dir: str | None = None  # the run folder; a fresh one under runs/ if not given
@@ -126,7 +118,8 @@ class Args(metaclass=WithPresets):
 
 
 # fmt: off
-PRESETS: dict[str, dict[str, Any]] = {
+PRESETS: dict[str, dict] = {
+    "quick": {},
     "paper": dict(critic_actions=False, share_parameters=True, learning_rate=7e-4, num_envs=128, num_steps=25,
                   update_epochs=10, num_minibatches=1, max_grad_norm=10.0),  # [4] on simple_spread
     "mpe": dict(hidden_sizes=(128, 128), activation="relu", learning_rate=1.5e-3, anneal_lr="linear", gamma=0.9,
@@ -142,7 +135,7 @@ class Rollout(NamedTuple):  # what one agent went through
     obs: Tensor  # [T, N, O]
     action: Tensor  # [T, N, A]
     reward: Tensor  # [T, N]
-    next_obs: Tensor  # [T, N, O]; at an episode's end, its true last observation
+    next_obs: Tensor  # [T, N, O]; at a time limit, its true last observation, and zeros once it has terminated
     terminated: Tensor  # [T, N]
     truncated: Tensor  # [T, N]
     acted: Tensor  # [T, N]; False where the agent was absent, so that there is no transition
@@ -151,8 +144,8 @@ class Rollout(NamedTuple):  # what one agent went through
 
 class Batch(NamedTuple):
     obs: Tensor  # [B, O], as from own_view
-    step: Tensor  # [B], the row of the joined views; they are kept once, as a copy for each agent would fill the memory
-    place: Tensor  # [B], the column at which the agent's own view starts in them
+    step: Tensor  # [B], its row in the views
+    start: Tensor  # [B], the column at which its agent's own view starts
     action: Tensor  # [B, A]
     log_prob: Tensor  # [B], under the policy that played
     advantage: Tensor  # [B]
@@ -175,55 +168,48 @@ def gae(rollout: Rollout, value: Tensor, next_value: Tensor, gamma: float, gae_l
 class Learner(nn.Module):
     """A policy and its critic. Each agent has one of its own, or all have the same one."""
 
-    def __init__(self, args: Args, space: dict[str, Any], identity_size: int, others_size: int) -> None:
+    def __init__(self, args: Args, space: dict, identity_size: int, team_size: int) -> None:
         super().__init__()
         self.args = args
         self.normalize = Normalizer(space["obs_size"], args.normalize_obs)
         self.return_stats = Normalizer(1, args.normalize_returns)
         self.return_stats.var.zero_()  # Deviation: V is 0 until a return is seen; any other guess assumes a unit
         self.policy = make_policy(space)
-        self.others_size = others_size
-        size, width = space["obs_size"] + identity_size, args.hidden_sizes[-1]
-        self.actor = hidden_layers(size, args).append(linear(width, self.policy.size, gain=0.01))  # no preference [3]
-        self.critic = hidden_layers(size + others_size, args).append(linear(width, 1, gain=1.0))
+        size = space["obs_size"] + identity_size
+        self.others_size = {"central": team_size - view_size(space), "local": 0}[args.critic]
+        self.actor = mlp(size, self.policy.size, args, gain=0.01)  # at first, no action is preferred [3]
+        self.critic = mlp(size + self.others_size, 1, args, gain=1.0)
         self.optimizer = torch.optim.Adam(self.parameters(), args.learning_rate, eps=1e-5, fused=True)
 
     def public_view(self, obs: Tensor, env_action: Tensor, present: Tensor) -> Tensor:  # [B, O], [B, ...], [B]
         """What the other agents' critics see of this agent: 1, its observation and its action; or zeros if absent."""
-        if self.args.critic == "local":
-            return obs.new_zeros(len(obs), 0)
-        action = self.policy.features(env_action)
-        if not self.args.critic_actions:
-            action = torch.zeros_like(action)
-        return present[:, None] * torch.cat([present[:, None], self.normalize(obs), action], dim=-1)
+        action = self.policy.features(env_action) * self.args.critic_actions
+        return present[:, None] * torch.cat([present[:, None], self.normalize(obs), action], dim=1)
 
-    def critic_input(self, obs: Tensor, views: Tensor, place: Tensor) -> Tensor:  # [B, O], [B, J], [B]
-        """x_i = (o_i, and o_j and a_j for each other agent j): the joined views, with the agent's own cut out.
+    def critic_input(self, obs: Tensor, views: Tensor, start: Tensor) -> Tensor:  # [B, O], [B, J], [B]
+        """x_i = (o_i, and o_j and a_j for each other agent j): the team's views, with the agent's own cut out.
 
         Its own action a_i must stay out. A baseline that does not depend on it leaves the policy gradient unbiased;
         one that saw it would learn Q, and cancel the very advantage that the policy learns from.
         """
         own_size = views.shape[1] - self.others_size
-        before, after = views[:, : self.others_size], views[:, own_size:]  # of views A B C, for B: A B, and B C
-        columns = torch.arange(self.others_size, device=obs.device)
-        return torch.cat([obs, torch.where(columns < place[:, None], before, after)], dim=-1)  # which gives A C
-
-    def value(self, obs: Tensor, views: Tensor, place: Tensor) -> Tensor:  # V_i(x_i) in the env's units, [B]
-        return self.return_stats.inverse(self.critic(self.critic_input(obs, views, place)).squeeze(-1))
+        left, right = views[:, : self.others_size], views[:, own_size:]  # of the views A B C: A B, and B C
+        is_before_own = torch.arange(self.others_size, device=obs.device) < start[:, None]
+        return torch.cat([obs, torch.where(is_before_own, left, right)], dim=1)  # for B, that gives A C
 
     def learn(self, batch: Batch, views: Tensor) -> dict[str, Tensor]:
         """Trains for several epochs. Returns the mean metrics."""
+        args = self.args
         self.return_stats.observe(batch.returns[:, None])
-        advantage = standardized(batch.advantage) if self.args.norm_adv else batch.advantage
+        advantage = standardized(batch.advantage) if args.norm_adv else batch.advantage
         batch = batch._replace(advantage=advantage, returns=self.return_stats(batch.returns, limit=math.inf))
         history = []
         self.train()
-        for rows in minibatches(len(advantage), self.args, advantage.device):
-            history.append(self.update(Batch(*(column.index_select(0, rows) for column in batch)), views))
-            if self.args.target_kl is not None and history[-1]["losses/approx_kl"] > self.args.target_kl:
+        for rows in minibatches(len(advantage), args, advantage.device):
+            history.append(self.update(Batch(*(column[rows] for column in batch)), views))
+            if args.target_kl is not None and history[-1]["losses/approx_kl"] > args.target_kl:
                 break
         self.eval()
-        self.optimizer.zero_grad()  # frees memory for the next learner
         return mean_metrics(history)
 
     def update(self, batch: Batch, views: Tensor) -> dict[str, Tensor]:
@@ -235,291 +221,238 @@ class Learner(nn.Module):
         ratio = log_ratio.exp()
         clipped = ratio.clamp(1 - args.clip_coef, 1 + args.clip_coef)
         policy_loss = -torch.min(ratio * batch.advantage, clipped * batch.advantage).mean()
-        value_loss = nn.functional.mse_loss(critic_in_pieces(self, batch, views), batch.returns)
-        loss = policy_loss + args.vf_coef * value_loss
-        if args.ent_coef:
-            loss = loss - args.ent_coef * entropy
+        value = self.critic(self.critic_input(batch.obs, views[batch.step], batch.start)).squeeze(-1)
+        value_loss = nn.functional.mse_loss(value, batch.returns)
         self.optimizer.zero_grad()
-        loss.backward()
+        (policy_loss + args.vf_coef * value_loss - args.ent_coef * entropy).backward()
         if args.max_grad_norm is not None:
-            clip_gradient(self, args.max_grad_norm)
+            nn.utils.clip_grad_norm_(self.parameters(), args.max_grad_norm)
         self.optimizer.step()
-        with torch.no_grad():
-            metrics = {"policy_loss": policy_loss, "value_loss": value_loss, "entropy": entropy}
-            metrics["approx_kl"] = (log_ratio.expm1() - log_ratio).mean()  # KL(pi_old, pi) ~ mean(r - 1 - log r)
-            metrics["clipfrac"] = (ratio != clipped).float().mean()
-            return {f"losses/{name}": x.detach() for name, x in metrics.items()}
+        return {
+            "losses/policy_loss": policy_loss.detach(),
+            "losses/value_loss": value_loss.detach(),
+            "losses/entropy": entropy.detach(),
+            "losses/approx_kl": (log_ratio.expm1() - log_ratio).mean().detach(),  # KL(pi_old, pi) ~ mean(r - 1 - log r)
+            "losses/clipfrac": (ratio != clipped).float().mean(),
+        }
 
 
 class Agent(nn.Module):
     """The whole team."""
 
-    def __init__(self, args: Args, spaces: dict[str, Any]) -> None:
+    def __init__(self, args: Args, spaces: dict) -> None:
         super().__init__()
         self.args = args
         self.spaces = spaces  # by name: each agent's observation size and actions
-        own = list(spaces.values())
-        sizes = [1 + space["obs_size"] + make_policy(space).size for space in own]  # of the public views
-        if args.critic == "local":
-            sizes = [0] * len(own)
-        self.places = nn.Buffer(torch.tensor([0, *accumulate(sizes)]), persistent=False)  # where each view starts
-        self.identity = nn.Buffer(torch.eye(len(own)), persistent=False)
+        self.names, own = list(spaces), list(spaces.values())
+        *starts, team_size = accumulate(map(view_size, own), initial=0)  # of the public views, side by side
+        self.starts = nn.Buffer(torch.tensor(starts), persistent=False)
+        identity_size = len(own) if args.share_parameters else 0
+        self.identity = nn.Buffer(torch.eye(len(own), identity_size), persistent=False)
         if args.share_parameters:
             require(all(space == own[0] for space in own), "--share-parameters needs equal spaces: drop it, or pad")
-            shared = Learner(args, own[0], identity_size=len(own), others_size=sum(sizes) - sizes[0])
-            learners = [shared] * len(own)
+            self.learner_of = [Learner(args, own[0], identity_size, team_size)] * len(own)
         else:
-            learners = [Learner(args, space, 0, sum(sizes) - size) for space, size in zip(own, sizes, strict=True)]
-        self.learner_of = learners  # for each agent
-        self.learners: Any = nn.ModuleList(learners[:1] if args.share_parameters else learners)
+            self.learner_of = [Learner(args, space, identity_size, team_size) for space in own]
+        self.learners: Any = nn.ModuleList(dict.fromkeys(self.learner_of))  # each once
 
-    def own_view(self, i: int, obs: Tensor) -> Tensor:  # [B, O]: standardised, and with shared parameters, whose it is
-        own = self.learner_of[i].normalize(obs)
-        return torch.cat([own, self.identity[i].expand(own.shape[0], -1)], -1) if self.args.share_parameters else own
+    def own_view(self, i: int, obs: Tensor) -> Tensor:  # standardised, and with shared parameters, whose it is
+        return torch.cat([self.learner_of[i].normalize(obs), self.identity[i].expand(obs.shape[0], -1)], dim=1)
 
-    def act(self, i: int, obs: Tensor, sample: bool = True) -> tuple[Tensor, Tensor]:
+    def choose(self, i: int, obs: Tensor, sample: bool = True) -> tuple[Tensor, Tensor]:
         """Agent i's actions, as the policy gives them and in the env's units."""
-        policy, output = self.learner_of[i].policy, self.learner_of[i].actor(self.own_view(i, obs))
-        action = policy.sample(output) if sample else policy.greedy(output)
-        return action, policy.to_env_units(action)
+        learner = self.learner_of[i]
+        output = learner.actor(self.own_view(i, obs))
+        action = learner.policy.sample(output) if sample else learner.policy.greedy(output)
+        return action, learner.policy.to_env_units(action)
 
     @torch.no_grad()
-    def act_together(self, obs: Tensor) -> tuple[list[Tensor], list[Tensor]]:
-        """act for each agent, on its own columns of obs [N, all O]."""
-        sizes = [space["obs_size"] for space in self.spaces.values()]
-        pairs = [self.act(i, own) for i, own in enumerate(obs.split(sizes, dim=1))]
-        return [action for action, _ in pairs], [env_action for _, env_action in pairs]
+    def act(self, obs: list[Tensor]) -> tuple:  # choose for each agent: all the actions, and all in the env's units
+        return tuple(zip(*(self.choose(i, own) for i, own in enumerate(obs)), strict=True))
 
-    def learn(self, rollouts: list[Rollout], fade: float) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    def value(self, i: int, obs: Tensor, views: Tensor) -> Tensor:  # V_i(x_i) in the env's units: -> [B]
+        learner = self.learner_of[i]
+        critic_input = learner.critic_input(self.own_view(i, obs), views, self.starts[i, None])
+        return learner.return_stats.inverse(learner.critic(critic_input).squeeze(-1))
+
+    def learn(self, rollouts: list[Rollout], lr_factor: float) -> tuple[dict, dict[str, float]]:
         """Gives each agent advantages from its own critic and its own rewards, and trains the learners on them.
 
         Returns the mean metrics, and each agent's explained variance.
         """
-        present = [i for i, rollout in enumerate(rollouts) if rollout.acted.any()]
-        with torch.no_grad():
-            views, next_views = self.joined_views(rollouts)
-            batches = {i: self.batch(i, rollouts[i], views, next_views) for i in present}
-        names = list(self.spaces)
-        explained = {names[i]: explained_variance(x.returns - x.advantage, x.returns) for i, x in batches.items()}
-
-        if self.args.share_parameters:  # the one learner gets all the agents' rows
-            batches = {0: Batch(*(torch.cat(column) for column in zip(*batches.values(), strict=True)))}
-        history = [self.learner_of[i].learn(batch, views) for i, batch in batches.items()]
-        # Only now, as new statistics change the policy. Deviation: so they move less as the rate fades.
-        for i in present:
-            self.learner_of[i].normalize.observe(rollouts[i].obs[rollouts[i].acted], fade)
+        views, next_views = self.team_views(rollouts)
+        batches = {i: self.batch(i, own, views, next_views) for i, own in enumerate(rollouts) if own.acted.any()}
+        explained = {self.names[i]: explained_variance(batch) for i, batch in batches.items()}
+        history = []
+        for learner in self.learners:  # a shared one gets the rows of all the agents
+            own_batches = [batch for i, batch in batches.items() if self.learner_of[i] is learner]
+            if own_batches:
+                history.append(learner.learn(Batch(*map(torch.cat, zip(*own_batches, strict=True))), views))
+        # Only now, as new statistics change the policy. Deviation: and they move less as the rate falls.
+        for i in batches:
+            self.learner_of[i].normalize.observe(rollouts[i].obs[rollouts[i].acted], weight=lr_factor)
         return mean_metrics(history), explained
 
-    def joined_views(self, rollouts: list[Rollout]) -> tuple[Tensor, Tensor]:
+    @torch.no_grad()
+    def team_views(self, rollouts: list[Rollout]) -> tuple[Tensor, Tensor]:
         """All agents' public views side by side, [T * N, J]: at each step, and after it with sampled actions."""
         views, next_views = [], []
-        for i, (learner, rollout) in enumerate(zip(self.learner_of, rollouts, strict=True)):
-            own = Rollout(*(column.flatten(0, 1) for column in rollout))  # [T * N, ...]
-            _, next_action = self.act(i, own.next_obs)
+        for i, own in enumerate(map(as_rows, rollouts)):
+            learner = self.learner_of[i]
+            _, next_action = self.choose(i, own.next_obs)
             views.append(learner.public_view(own.obs, learner.policy.to_env_units(own.action), own.acted))
             next_views.append(learner.public_view(own.next_obs, next_action, own.acts_next))
-        return torch.cat(views, dim=-1), torch.cat(next_views, dim=-1)
-
-    def batch(self, i: int, rollout: Rollout, views: Tensor, next_views: Tensor) -> Batch:
-        learner, place = self.learner_of[i], self.places[i].expand(len(views))
-        obs, next_obs = self.own_view(i, rollout.obs.flatten(0, 1)), self.own_view(i, rollout.next_obs.flatten(0, 1))
-        value = learner.value(obs, views, place).view_as(rollout.reward)  # [T, N]
-        # V(s_t+1) needs the others' next actions. Within an episode they were played, and the next row has that value.
-        # At a time limit and at the rollout's end none were, so their policies' samples stand in, as in [5], Eq. 6.
-        next_value = learner.value(next_obs, next_views, place).view_as(rollout.reward)
-        next_value[:-1] = torch.where(rollout.truncated[:-1], next_value[:-1], value[1:])
-        advantage = gae(rollout, value, next_value, self.args.gamma, self.args.gae_lambda).flatten()
-        action, step = rollout.action.flatten(0, 1), torch.arange(len(obs), device=obs.device)
-        log_prob, _ = learner.policy.log_prob_and_entropy(learner.actor(obs), action)
-        batch = Batch(obs, step, place, action, log_prob, advantage, value.flatten() + advantage)
-        return Batch(*(column[rollout.acted.flatten()] for column in batch))
-
-    def forward(self, obs: dict[Any, Tensor], sample: bool = False) -> dict[Any, Tensor]:  # raw -> in the env's units
-        return {name: self.act(index_of(name, self), x, sample)[1] for name, x in obs.items()}
+        return torch.cat(views, dim=1), torch.cat(next_views, dim=1)
 
     @torch.no_grad()
-    def predict(self, obs: dict[Any, Any], sample: bool = False) -> dict[Any, np.ndarray]:  # each [B, O], or one [O]
-        actions = {}
-        for name, own in obs.items():
-            i = index_of(name, self)
-            action = self.act(i, self.learner_of[i].normalize.as_batch(own), sample)[1].cpu().numpy()
-            actions[name] = action[0] if np.ndim(own) == 1 else action
-        return actions
+    def batch(self, i: int, rollout: Rollout, views: Tensor, next_views: Tensor) -> Batch:
+        learner, rows = self.learner_of[i], as_rows(rollout)
+        value = self.value(i, rows.obs, views).view_as(rollout.reward)  # [T, N]
+        # V(s_t+1) needs the others' next actions. Within an episode they were played, and the next row has that value.
+        # At a time limit and at the rollout's end none were, so their policies' samples stand in, as in [5], Eq. 6.
+        next_value = self.value(i, rows.next_obs, next_views).view_as(rollout.reward)
+        next_value[:-1] = torch.where(rollout.truncated[:-1], next_value[:-1], value[1:])
+        advantage = gae(rollout, value, next_value, self.args.gamma, self.args.gae_lambda)[rollout.acted]  # [B]
+        (step,) = torch.where(rows.acted)
+        obs, action, start = self.own_view(i, rows.obs[step]), rows.action[step], self.starts[i].expand_as(step)
+        log_prob, _ = learner.policy.log_prob_and_entropy(learner.actor(obs), action)
+        return Batch(obs, step, start, action, log_prob, advantage, value[rollout.acted] + advantage)
 
-    def values(self, obs: dict[Any, Any], actions: dict[Any, Any]) -> dict[Any, np.ndarray]:  # V in numpy, by name
-        return values_by_name(self, obs, actions)
+    def forward(self, obs: dict, sample: bool = False) -> dict:  # by name: raw observations -> in the env's units
+        return {name: self.choose(self.index(name), own, sample)[1] for name, own in obs.items()}
+
+    @torch.no_grad()
+    def predict(self, obs: dict, sample: bool = False) -> dict:  # forward in numpy: each [B, O], or one [O]
+        return as_arrays(self(self.as_batches(obs), sample), obs)
+
+    @torch.no_grad()
+    def values(self, obs: dict, actions: dict) -> dict:
+        """V [B] by name, for actions in the env's units. Agents that are left out count as absent."""
+        batches = self.as_batches(obs)
+        present = self.starts.new_ones(max(map(len, batches.values())))
+        views = [present.new_zeros(len(present), view_size(space)) for space in self.spaces.values()]
+        for name, own in batches.items():
+            i, action = self.index(name), torch.tensor(np.array(actions[name]), device=own.device)
+            views[i] = self.learner_of[i].public_view(own, action, present)
+        values = {name: self.value(self.index(name), own, torch.cat(views, dim=1)) for name, own in batches.items()}
+        return as_arrays(values, obs)
+
+    def index(self, name: Any) -> int:
+        return self.names.index(str(name))
+
+    def as_batches(self, obs: dict) -> dict:
+        return {name: self.learner_of[self.index(name)].normalize.as_batch(own) for name, own in obs.items()}
 
 
-def learn(args: Args, envs: "TeamEnvs", agent: Agent, run: "Run") -> None:
+def learn(args: Args, envs: list["TeamEnv"], agent: Agent, run: "Run") -> None:
     """[1], Algorithm 1, for a team. The agents are in eval mode, except during their updates."""
-    device = agent.places.device
-    rollout_size, iterations = plan_iterations(args)
+    device, rollout_size = agent.starts.device, args.num_envs * args.num_steps
     iteration = run.result.setdefault("iterations", 0)  # a checkpoint holds run.result, but not these local variables
     run.result.setdefault("train_return", None)
     run.steps = iteration * rollout_size  # a rollout that an error broke off is played again, whole
-    episodes = Episodes(args.num_envs, list(agent.spaces))
+    team_returns = defaultdict(list)  # by env, of its episodes since the last fair_return
 
-    obs, acts, infos = envs.reset(seed=mixed_seed(args.seed, run.steps))  # infos[n][name] is an agent's info in env n
+    for n, env in enumerate(envs):
+        env.reset(seed=mixed_seed(args.seed, run.steps, n))
     while not run.is_over():
-        # Play: each agent samples from its own observation. obs is [N, all O]; reward and the flags are [N, agents].
-        steps = []
+        # Play: each agent samples from its own observation.
+        steps, sampled, returns, lengths = [], [], [], []
         for _ in range(args.num_steps):
-            seed_torch(args.seed, run.steps)
-            require_finite(f"at step {run.steps}", observation=obs)
-            actions, env_actions = agent.act_together(torch.as_tensor(obs, device=device))
-            next_obs, reward, terminated, truncated, infos = envs.step([x.cpu().numpy() for x in env_actions])
-            require_finite(f"at step {run.steps + args.num_envs}", observation=next_obs, reward=reward)
-            steps.append((obs, actions, reward, next_obs, terminated, truncated, acts))
+            seed_torch(args.seed, run.steps)  # or an env that seeds torch would make the samples repeat
+            team_obs = [np.array(own) for own in zip(*(env.obs for env in envs), strict=True)]  # each [N, O]
+            require_finite(observation=np.hstack(team_obs))
+            actions, env_actions = agent.act([torch.as_tensor(own, device=device) for own in team_obs])
+            sampled.append(actions)
+            arrays = [own.cpu().numpy() for own in env_actions]
+            for n, env in enumerate(envs):
+                obs, acted = env.obs, env.acts
+                next_obs, reward, terminated, truncated, info = env.step([own[n] for own in arrays])  # info is by name
+                steps.append((obs, reward, next_obs, terminated, truncated, acted, env.acts if env.live else truncated))
+                if not env.live:  # the step above got the episode's true last observation
+                    returns.append(env.returns)
+                    lengths.append(env.length)
+                    team_returns[n].append(sum(env.returns))
+                    env.reset()
             run.steps += args.num_envs
-
-            ended = (terminated | truncated).all(axis=1)  # [N]; an absent agent counts as terminated
-            episodes.add(reward, ended)
-            obs, acts, _ = envs.reset(only=ended)  # obs is every env's, reset or not
 
         # Learn.
         seed_torch(args.seed, run.steps, iteration)
-        fade = 1 - iteration / iterations if args.anneal_lr == "linear" else 1.0
-        fade_rates(fade, *(learner.optimizer for learner in agent.learners))
-        metrics, explained = agent.learn(as_rollouts(steps, envs.obs_sizes, device), fade)
-        require_finite(f"at step {run.steps}", loss=float(metrics["losses/policy_loss"] + metrics["losses/value_loss"]))
+        lr_factor = {"none": 1.0, "linear": 1 - iteration * rollout_size / run.budget}[args.anneal_lr]
+        scale_rates(lr_factor, *(learner.optimizer for learner in agent.learners))
+        metrics, explained = agent.learn([rollout_of(i, steps, sampled) for i in range(len(actions))], lr_factor)
+        require_finite(loss=float(sum(metrics.values())))
         iteration += 1
-        run.result["iterations"] = iteration
 
-        rate = agent.learner_of[0].optimizer.param_groups[0]["lr"]
-        run.log(metrics | {"charts/learning_rate": rate, "charts/SPS": run.steps / run.train_seconds()})
-        report_explained_variance(explained, run)
-        episodes.report(run)
+        # Report.
+        run.result |= {"iterations": iteration, "agent_explained_variances": explained}
+        run.result["explained_variance"] = metrics["losses/explained_variance"] = fmean(explained.values())
+        metrics |= by_agent("explained_variance", explained)
+        if returns:
+            agent_returns = mean_by_name(agent.names, returns)
+            run.result["train_return"] = metrics["charts/episodic_return"] = sum(agent_returns.values())
+            metrics |= by_agent("episodic_return", agent_returns) | {"charts/episodic_length": fmean(lengths)}
+        # The first episodes to end are the quickest, and no fair sample. So wait for every env, and weigh them alike.
+        if len(team_returns) == args.num_envs:
+            run.result["fair_return"] = fmean(map(fmean, team_returns.values()))
+            team_returns.clear()
+        run.log(metrics | {"charts/learning_rate": lr_factor * args.learning_rate})
+        run.log({"charts/SPS": run.steps / run.train_seconds()})
         if iteration % args.eval_every == 0:
             run.evaluate()
         run.save_if_due()
 
 
-def train(args: Args, on_evaluation: Callable[[int, float], Any] | None = None) -> dict[str, Any]:
+def train(args: Args, on_evaluation: Callable | None = None) -> dict:
     """Sets up a run, and learns. on_evaluation(steps, eval_return) may end it by returning True."""
-    args = checked(args)
+    require_within(args, 0, 1, "gamma", "gae_lambda")
+    require_within(args, 1e-12, 1e15, "clip_coef", "max_grad_norm", "target_kl", "total_timesteps", "stop_iters")
+    require_within(args, 0, 1e15, "ent_coef", "vf_coef")
+    require_within(args, 1, 16_384, "hidden_sizes", "num_envs")
     if args.eval_only:
-        return score_saved_agent(load(run_folder(args)), args)
-    rollout_size, iterations = plan_iterations(args)
-    with torch_settings(args), seeded(args.seed), closing(TeamEnvs(args)) as envs:
-        require_memory(2 * rollout_size * sum(envs.obs_sizes), "--num-steps")
-        device = pick_device(args)
-        seed_all(args.seed)  # again, as an env's constructor may have seeded torch
-        agent = Agent(args, envs.spaces).to(device).eval()
-        if args.init_from and not args.resume:
-            copy_weights(args.init_from, agent)
-        with open_run(args, agent, {}, iterations * rollout_size, on_evaluation) as run:
-            if args.compile:
-                compile_updates("update", *agent.learners)
-                agent.act_together = one_graph(agent.act_together)  # type: ignore[method-assign]
+        return score_saved_agent(args)
+    rollout_size = args.num_envs * args.num_steps
+    iterations = math.ceil(args.total_timesteps / rollout_size)  # the budget is rounded up to whole rollouts
+    budget = rollout_size * min(iterations, args.stop_iters or iterations)
+    with reproducible(args.seed, args.threads), ExitStack() as stack:
+        envs = [stack.enter_context(make_env(args)) for _ in range(args.num_envs)]
+        seed_torch(args.seed)  # again, as an env's constructor may have seeded torch
+        agent = Agent(args, envs[0].spaces).to(pick_device(args)).eval()
+        if args.compile:
+            import_module("reference_rl.compiling").compile_methods(agent, "update", "act", error=BadInput)
+        with Run(args, agent, budget, on_evaluation).opened() as run:
             learn(args, envs, agent, run)
-            result = run.finish()
-    warn_if_greedy_is_stuck(result, args)
-    return result
+    return run.summary()
 
 
 # ---- Its parts ----
 
 
-MAX_INPUTS = 2**22  # numbers that a critic takes in at once
+def view_size(space: dict) -> int:  # the width of an agent's public_view
+    return 1 + space["obs_size"] + make_policy(space).size
 
 
-def critic_in_pieces(learner: Learner, batch: Batch, views: Tensor) -> Tensor:
-    """The critic's output [B]. Inputs grow with the team, so large ones are made in pieces, and again for backward."""
-
-    def output(obs: Tensor, step: Tensor, place: Tensor) -> Tensor:
-        return learner.critic(learner.critic_input(obs, views.index_select(0, step), place)).squeeze(-1)
-
-    if len(batch.obs) * views.shape[1] <= MAX_INPUTS:
-        return output(batch.obs, batch.step, batch.place)
-    size = MAX_INPUTS // views.shape[1] + 1
-    pieces = zip(batch.obs.split(size), batch.step.split(size), batch.place.split(size), strict=True)
-    return torch.cat([checkpoint(output, *piece, use_reentrant=False) for piece in pieces])
+def rollout_of(i: int, steps: list, sampled: list) -> Rollout:
+    """Agent i's part of the team's T * N steps, and of the T times that it sampled."""
+    action = torch.stack([actions[i] for actions in sampled])  # [T, N, A]
+    obs, reward, next_obs, *flags = (np.array([step[i] for step in column]) for column in zip(*steps, strict=True))
+    require_finite(observation=next_obs, reward=reward)
+    columns = obs, reward.astype(np.float32), next_obs, *flags
+    own_obs, *rest = (torch.as_tensor(x, device=action.device).unflatten(0, action.shape[:2]) for x in columns)
+    return Rollout(own_obs, action, *rest)
 
 
-@torch.no_grad()
-def values_by_name(team: Agent, obs: dict[Any, Any], actions: dict[Any, Any]) -> dict[Any, np.ndarray]:
-    """V [B] in reward units, for actions in the env's units. Agents that are left out count as absent."""
-    names = {index_of(name, team): name for name in obs}
-    rows = {i: team.learner_of[i].normalize.as_batch(obs[name]) for i, name in names.items()}
-    present = torch.ones(len(rows[min(names)]), device=team.places.device)
-    views = present.new_zeros(len(present), int(team.places[-1]))
-    for i, name in names.items():
-        action = torch.as_tensor(np.array(actions[name]), device=present.device)
-        views[:, team.places[i] : team.places[i + 1]] = team.learner_of[i].public_view(rows[i], action, present)
-    values = {}
-    for i, name in names.items():
-        value = team.learner_of[i].value(team.own_view(i, rows[i]), views, team.places[i : i + 1]).cpu().numpy()
-        values[name] = value[0] if np.ndim(obs[name]) == 1 else value
-    return values
+def as_rows(rollout: Rollout) -> Rollout:  # [T, N, ...] -> [T * N, ...]
+    return Rollout(*(column.flatten(0, 1) for column in rollout))
 
 
-def index_of(name: Any, team: Agent) -> int:
-    if str(name) not in team.spaces:
-        raise BadInput(f"there is no agent {name}: the agents are {list(team.spaces)}")
-    return list(team.spaces).index(str(name))
+def as_arrays(answers: dict, obs: dict) -> dict:  # by name; one observation [O] gets one answer
+    return {name: x.cpu().numpy()[0] if np.ndim(obs[name]) == 1 else x.cpu().numpy() for name, x in answers.items()}
 
 
-def as_rollouts(steps: list[Any], obs_sizes: list[int], device: torch.device) -> list[Rollout]:
-    """The team's T steps, as a rollout for each agent. Arrays become tensors only now, which is quicker."""
-
-    def stacked(column: Any) -> Tensor:
-        return torch.as_tensor(np.array(column), device=device)
-
-    obs, actions, reward, next_obs, terminated, truncated, acted = zip(*steps, strict=True)
-    stays = ~(stacked(terminated) | stacked(truncated))  # [T, N, agents]
-    hit_limit = stacked(truncated) & ~stays.any(dim=-1, keepdim=True)  # and with it, the whole episode did
-    by_agent = zip(
-        stacked(obs).split(obs_sizes, dim=-1),
-        [torch.stack(own) for own in zip(*actions, strict=True)],
-        stacked(reward).float().unbind(dim=-1),
-        stacked(next_obs).split(obs_sizes, dim=-1),
-        stacked(terminated).unbind(dim=-1),
-        stacked(truncated).unbind(dim=-1),
-        stacked(acted).unbind(dim=-1),
-        (stays | hit_limit).unbind(dim=-1),
-        strict=True,
-    )
-    return [Rollout(*columns) for columns in by_agent]
-
-
-def report_explained_variance(explained: dict[str, Tensor], run: "Run") -> None:
-    by_agent = {name: float(x) for name, x in explained.items()}
-    mean = sum(by_agent.values()) / len(by_agent)
-    run.result |= {"explained_variance": mean, "agent_explained_variances": by_agent}
-    run.log({"losses/explained_variance": mean})
-    run.log({f"agents/{name}/explained_variance": x for name, x in by_agent.items()})
-
-
-class Episodes:
-    """Adds up the returns and lengths of N envs' episodes."""
-
-    def __init__(self, num_envs: int, names: list[str]) -> None:
-        self.names = names
-        self.returns, self.lengths = np.zeros((num_envs, len(names))), np.zeros(num_envs)  # of those under way
-        self.ended_returns: list[np.ndarray] = []  # since the last report
-        self.ended_lengths: list[float] = []
-        self.sums, self.counts = np.zeros(num_envs), np.zeros(num_envs)  # of team returns, since the last fair_return
-
-    def add(self, reward: np.ndarray, ended: np.ndarray) -> None:  # [N, agents], [N]
-        self.returns += reward
-        self.lengths += 1
-        self.ended_returns.extend(self.returns[ended])
-        self.ended_lengths.extend(self.lengths[ended])
-        self.sums[ended] += self.returns[ended].sum(axis=1)
-        self.counts += ended
-        self.returns[ended] = self.lengths[ended] = 0
-
-    def report(self, run: "Run") -> None:
-        if self.ended_returns:
-            returns = np.mean(self.ended_returns, axis=0)
-            run.result["train_return"] = float(returns.sum())
-            run.log({"charts/episodic_return": returns.sum(), "charts/episodic_length": np.mean(self.ended_lengths)})
-            run.log({f"agents/{name}/episodic_return": x for name, x in zip(self.names, returns, strict=True)})
-            self.ended_returns, self.ended_lengths = [], []
-        # The first episodes to end are the quickest, and no fair sample. So wait for every env, and weigh them alike.
-        if self.counts.all():
-            run.result["fair_return"] = float(np.mean(self.sums / self.counts))
-            self.sums[:] = self.counts[:] = 0
+def scale_rates(factor: float, *optimizers: torch.optim.Optimizer) -> None:
+    for optimizer in optimizers:
+        for group in optimizer.param_groups:
+            group["lr"] = factor * group.setdefault("initial_lr", group["lr"])
 
 
 def minibatches(size: int, args: Args, device: torch.device) -> Iterator[Tensor]:  # the rows of each, over all epochs
@@ -527,58 +460,35 @@ def minibatches(size: int, args: Args, device: torch.device) -> Iterator[Tensor]
         yield from torch.randperm(size, device=device).tensor_split(min(args.num_minibatches, size))
 
 
-def clip_gradient(module: nn.Module, max_norm: float) -> None:
-    """As nn.utils.clip_grad_norm_, whose overhead at these sizes is more than Adam's whole step."""
-    gradients = [x.grad for x in module.parameters() if x.grad is not None]
-    norm = nn.utils.parameters_to_vector(gradients).norm()
-    torch._foreach_div_(gradients, ((norm + 1e-6) / max_norm).clamp(min=1))
-
-
 def standardized(advantage: Tensor) -> Tensor:  # [B]
     std = advantage.std(correction=0)
     return (advantage - advantage.mean()) / std.where(std > 0, 1)  # no epsilon, which would depend on the reward's unit
-
-
-def explained_variance(value: Tensor, returns: Tensor) -> Tensor:  # both [B]
-    """1 - Var(R - V) / Var(R): 1 for a perfect critic, 0 for a constant one, and 0 where the returns do not vary."""
-    total = returns.var(correction=0)
-    return torch.where(total > 0, 1 - (returns - value).var(correction=0) / total, 0.0)
 
 
 def mean_metrics(history: list[dict[str, Tensor]]) -> dict[str, Tensor]:
     return {tag: torch.stack([metrics[tag] for metrics in history]).mean() for tag in history[0]}
 
 
-def plan_iterations(args: Args) -> tuple[int, int]:
-    """The steps in a rollout and the number of rollouts. The budget is rounded up to whole ones."""
-    size = args.num_envs * args.num_steps
-    iterations = math.ceil(args.total_timesteps / size)
-    return size, min(iterations, args.stop_iters or iterations)
+def explained_variance(batch: Batch) -> float:
+    """1 - Var(R - V) / Var(R): 1 for a perfect critic, 0 for a constant one, and 0 where the returns do not vary."""
+    total = batch.returns.var(correction=0)
+    return float(1 - batch.advantage.var(correction=0) / total) if total > 0 else 0.0
 
 
-def warn_if_greedy_is_stuck(result: dict[str, Any], args: Args) -> None:
-    greedy, sampled = result["eval_return"], result.get("train_return")
-    if greedy is None or sampled is None or args.eval_sampled:
-        return
-    if sampled - greedy > abs(sampled) / 2:
-        say(f"warning: greedy play gets {greedy:.4g}, but training's sampled play {sampled:.4g}: try --eval-sampled")
+def mean_by_name(names: list[str], returns: list[np.ndarray]) -> dict[str, float]:  # over episodes, each [agents]
+    return dict(zip(names, np.mean(returns, axis=0).tolist(), strict=True))
 
 
-def fade_rates(fade: float, *optimizers: torch.optim.Optimizer) -> None:
-    """Sets each learning rate to fade times its unfaded value, and so keeps the changes of any scheduler of yours."""
-    fade = max(fade, 1e-30)  # a factor of 0 could not be taken off again
-    for optimizer in optimizers:
-        for group in optimizer.param_groups:
-            group["lr"] *= fade / group.get("fade", 1.0)  # takes the last factor off, and puts this one on
-            group["fade"] = fade
+def by_agent(tag: str, figures: dict[str, float]) -> dict[str, float]:
+    return {f"agents/{name}/{tag}": x for name, x in figures.items()}
 
 
-def hidden_layers(in_size: int, args: Args) -> nn.Sequential:
+def mlp(in_size: int, out_size: int, args: Args, gain: float) -> nn.Sequential:  # gain is that of the last layer
     activation = {"tanh": nn.Tanh, "relu": nn.ReLU, "linear": nn.Identity}[args.activation]
     layers = nn.Sequential()
     for before, after in pairwise((in_size, *args.hidden_sizes)):
         layers.extend([linear(before, after, gain=math.sqrt(2)), activation()])
-    return layers
+    return layers.append(linear(args.hidden_sizes[-1], out_size, gain))
 
 
 def linear(in_size: int, out_size: int, gain: float) -> nn.Linear:  # with orthogonal weights [2]
@@ -588,14 +498,14 @@ def linear(in_size: int, out_size: int, gain: float) -> nn.Linear:  # with ortho
     return layer
 
 
-def make_policy(space: dict[str, Any]) -> "Categorical | Gaussian":
+def make_policy(space: dict) -> "Categorical | Gaussian":
     return Categorical(space) if "counts" in space else Gaussian(space)
 
 
 class Categorical(nn.Module):
     """For Discrete and MultiDiscrete: a softmax in each dimension. Actions [B, A] count from 0."""
 
-    def __init__(self, space: dict[str, Any]) -> None:
+    def __init__(self, space: dict) -> None:
         super().__init__()
         counts = torch.tensor(space["counts"]).reshape(-1, 1)  # [A, 1]
         is_choice = torch.arange(int(counts.max())) < counts  # [A, K]
@@ -629,15 +539,17 @@ class Categorical(nn.Module):
 class Gaussian(nn.Module):
     """For Box: a normal in each dimension, with a learnt spread. Actions [B, A] of -1 and 1 are the bounds."""
 
-    def __init__(self, space: dict[str, Any]) -> None:
+    def __init__(self, space: dict) -> None:
         super().__init__()
         low = torch.tensor(np.array(space["low"], space["dtype"]))
         high = torch.tensor(np.array(space["high"], space["dtype"]))
         bounded = torch.max(low.abs(), high.abs()) < 1e9  # some envs write 3.4e38 for infinity
         center = torch.where(bounded, (high + low) / 2, torch.zeros_like(low).clamp(low, high))
         radius = torch.where(bounded & (high > low), (high - low) / 2, 1)
-        self.low, self.high = nn.Buffer(low, persistent=False), nn.Buffer(high, persistent=False)
-        self.center, self.radius = nn.Buffer(center, persistent=False), nn.Buffer(radius, persistent=False)
+        self.low = nn.Buffer(low, persistent=False)
+        self.high = nn.Buffer(high, persistent=False)
+        self.center = nn.Buffer(center, persistent=False)
+        self.radius = nn.Buffer(radius, persistent=False)
         self.size = low.numel()
         self.log_std = nn.Parameter(torch.full((self.size,), -0.5))  # nine in ten samples start within the bounds [3]
 
@@ -691,10 +603,9 @@ class Normalizer(nn.Module):
         return (self.mean + self.var.sqrt() * x).float() if self.enabled else x
 
     def as_batch(self, obs: Any) -> Tensor:  # a user's observations [B, size] or [size] -> a tensor [B, size]
-        rows = np.array(obs, ndmin=2)
-        if rows.shape[1:] != self.mean.shape or isinstance(obs, dict):
-            raise BadInput(f"need rows of size {len(self.mean)}, as from gymnasium.spaces.flatten(space, obs)")
-        return torch.tensor(rows.astype(np.float32), device=self.mean.device)
+        rows = np.array(obs, np.float32, ndmin=2)
+        require(rows.shape[1:] == self.mean.shape, "need flat observations, as from gymnasium.spaces.flatten")
+        return torch.as_tensor(rows, device=self.mean.device)
 
 
 # ---- Environments and evaluation ----
@@ -708,182 +619,111 @@ class TwoStepGame:
 
     START, A, B = range(3)
     TEAM_REWARD = (((0, 0), (0, 0)), ((7, 7), (7, 7)), ((0, 1), (1, 8)))  # by state, then by each agent's action
+    OBSERVATIONS: gym.Space = gym.spaces.Discrete(6)
+    ACTIONS: gym.Space = gym.spaces.Discrete(2)
 
     def __init__(self) -> None:
-        self.metadata = {"name": "TwoStepGame", "render_modes": []}
-        self.possible_agents, self.unwrapped = ["agent_0", "agent_1"], self
-        self.observation_spaces: dict[str, gym.Space] = {name: gym.spaces.Discrete(6) for name in self.possible_agents}
-        self.action_spaces: dict[str, gym.Space] = {name: gym.spaces.Discrete(2) for name in self.possible_agents}
-        self.observation_space, self.action_space = self.observation_spaces.get, self.action_spaces.get
+        self.possible_agents = ["agent_0", "agent_1"]
+        self.metadata, self.unwrapped = {"name": "TwoStepGame"}, self  # for PettingZoo's wrappers
 
-    def reset(self, seed: int | None = None, options: Any = None) -> tuple[dict[str, Any], ...]:
+    def observation_space(self, name: str) -> gym.Space:
+        return self.OBSERVATIONS
+
+    def action_space(self, name: str) -> gym.Space:
+        return self.ACTIONS
+
+    def reset(self, seed: int | None = None, options: Any = None) -> tuple[dict, ...]:
         self.agents, self.position = list(self.possible_agents), self.START
         return self.observe(), {name: {} for name in self.agents}
 
-    def step(self, actions: dict[str, int]) -> tuple[dict[str, Any], ...]:
+    def step(self, actions: dict[str, int]) -> tuple[dict, ...]:
         reward = self.TEAM_REWARD[self.position][actions["agent_0"]][actions["agent_1"]] / 2
         terminated = self.position != self.START
         if terminated:
             self.agents = []
         else:
             self.position = self.B if actions["agent_0"] else self.A
-        names = self.possible_agents
-        rewards, terminations = dict.fromkeys(names, reward), dict.fromkeys(names, terminated)
-        return self.observe(), rewards, terminations, dict.fromkeys(names, False), {name: {} for name in names}
+        rewards, terminations, truncations = (dict.fromkeys(actions, x) for x in (reward, terminated, False))
+        return self.observe(), rewards, terminations, truncations, {name: {} for name in actions}
 
     def observe(self) -> dict[str, int]:
         return {"agent_0": self.position, "agent_1": self.position + 3}
 
 
 def make_env(args: Args, **options: Any) -> "TeamEnv":
-    env = parallel_make(args.env_id, json.loads(args.env_kwargs) | options)
+    try:
+        make, options = env_maker(args.env_id), json.loads(args.env_kwargs) | options
+    except Exception as error:
+        raise BadInput(f"check --env-id and --env-kwargs (a JSON object): {error}") from error
+    env = make(**options)
     # Your wrappers go here. Training and evaluation each get new ones, so they must learn nothing from what they see.
     return TeamEnv(env)
 
 
-def evaluate(agent: Agent, args: Args, video: Path | None = None) -> dict[str, Any]:
-    """Plays episodes on an env of its own, and returns their mean figures. Episode i has the seed 1000 + i."""
-    episodes, agent_returns = [], []
-    max_steps = np.clip(args.total_timesteps, 15_000, 100_000)  # for an env that never ends: about as many as training
-    with seeded(1000), open_eval_env(args, agent.spaces, video) as env:
-        for episode in range(args.eval_episodes):
-            obs, info = env.reset(seed=1000 + episode)  # info[name] is an agent's info
-            totals, steps, ended = np.zeros(len(agent.spaces)), 0, False
-            while not ended and steps < max_steps:
-                obs, reward, terminated, truncated, info = env.step(agent.predict(obs, args.eval_sampled))
-                require_finite("in evaluation", observation=np.concatenate([[], *obs.values()]), reward=reward)
-                totals += np.asarray(reward)
-                steps += 1
-                ended = np.logical_or(terminated, truncated).all()
-            # Add any figure here. "eval_success", read from info, joins the result, and logs eval/episodic_success.
-            episodes.append({"eval_return": totals.sum()})
-            agent_returns.append(totals)
-            if not ended:
-                say(f"warning: the env has no time limit, so evaluation was cut at {steps:,} steps of one episode")
-                break
-    figures = {name: float(np.mean([episode[name] for episode in episodes])) for name in episodes[0]}
-    return figures | {"agent_returns": dict(zip(agent.spaces, np.mean(agent_returns, axis=0).tolist(), strict=True))}
-
-
-def describe_actions(space: gym.Space) -> dict[str, Any]:
-    if isinstance(space, gym.spaces.Box) and space.dtype.kind == "f":
-        return {"low": space.low.tolist(), "high": space.high.tolist(), "dtype": space.dtype.name}
-    if isinstance(space, gym.spaces.Discrete | gym.spaces.MultiDiscrete):
-        counts = space.n if isinstance(space, gym.spaces.Discrete) else space.nvec
-        return {"counts": counts.tolist(), "start": space.start.tolist(), "dtype": np.dtype(space.dtype).name}
-    cure = "wrap it in make_env as Discrete, MultiDiscrete or a float Box"
-    if isinstance(space, gym.spaces.Tuple):
-        cure += "; if it has a part for each agent, use the adapter in docs/envs.md"
-    raise BadInput(f"unsupported action space {space}: {cure}")
-
-
-ENV_IDS = (
-    "--env-id is a module with parallel_env (MPE: pip install mpe2), module:callable or a PettingZoo id. For one agent,"
-    " use ppo_lr_schedule.py; for a Gymnasium env of several, the adapter in docs/envs.md"
-)
-
-
-def parallel_make(env_id: str, options: dict[str, Any]) -> Any:
-    try:
-        make = env_maker(env_id)
-    except BadInput as error:
-        raise BadInput(f"{error}. {ENV_IDS}") from error
-    try:
-        return make(**options)
-    except TypeError as error:
-        is_an_option = "unexpected keyword" in str(error) or "takes no arguments" in str(error)
-        require(not is_an_option, f"check --env-kwargs: {error}")
-        raise
-
-
-def env_maker(env_id: str) -> Callable[..., Any]:
+def env_maker(env_id: str) -> Callable:
     if env_id == "TwoStepGame":
         return TwoStepGame
+    if env_id.startswith("mpe/"):
+        import_module("mpe2")  # which registers its ids
     if "/" in env_id:
-        if env_id.startswith("mpe/"):
-            import_env_module("mpe2")  # which registers its ids
-        pettingzoo = import_env_module("pettingzoo")
-        try:
-            pettingzoo.spec("parallel", env_id)
-        except pettingzoo.env_registry.exceptions.PettingZooRegistryError as error:
-            raise BadInput(f"check --env-id: {error}") from error
-        return partial(pettingzoo.make, "parallel", env_id)
-    module_name, _, name = env_id.partition(":")
-    module, name = import_env_module(module_name), name or "parallel_env"
-    require(hasattr(module, name), f"the module {module_name} has no {name}")
-    return getattr(module, name)
-
-
-def import_env_module(name: str) -> ModuleType:
-    """Python looks beside the script. The current folder is added only if the env lies there: it may hold any code."""
-    if os.getcwd() not in sys.path and PathFinder.find_spec(name.partition(".")[0], [os.getcwd()]):
+        return import_module("pettingzoo").spec("parallel", env_id).make
+    if os.getcwd() not in sys.path:  # the module may be a file in the current folder
         sys.path.append(os.getcwd())
-    return import_or_refuse(name, "check --env-id, pip install that module, or run from its folder")
-
-
-OLD_API = "the env has the old Gym API: reset(seed, options) must give (obs, info), and step five values"
+    return resolve_name(env_id if ":" in env_id else f"{env_id}:parallel_env")
 
 
 class TeamEnv(gym.Env):
-    """A parallel env as one env. Observations are flat, by name; rewards and flags are lists, in the names' order."""
+    """A parallel env as one env. Its flat observations, actions, rewards and flags are lists in the names' order."""
+
+    render_mode = "rgb_array"  # for --capture-video
 
     def __init__(self, env: Any) -> None:
-        advice = "use its parallel_env, or wrap it in pettingzoo.utils.turn_based_aec_to_parallel"
-        require(not hasattr(env, "agent_iter"), f"the env is turn-based (AEC): {advice}")
-        require(hasattr(env, "possible_agents"), f"the env has no possible_agents. {ENV_IDS}")
-        require(inspect.signature(env.reset).parameters, OLD_API)
         self.env, self.names = env, sorted(env.possible_agents, key=str)
-        self.metadata, self.render_mode = getattr(env, "metadata", {}), "rgb_array"  # for --capture-video
+        self.obs_spaces = {name: env.observation_space(name) for name in self.names}
+        self.first_rows: dict = defaultdict(list)
         self.spaces = {
-            str(name): describe_obs(env.observation_space(name)) | describe_actions(env.action_space(name))
-            for name in self.names
+            str(name): describe_obs(space) | describe_actions(env.action_space(name))
+            for name, space in self.obs_spaces.items()
         }
-        self.flatteners = {name: Flattener(env.observation_space(name)) for name in self.names}
-        self.obs: dict[Any, np.ndarray] = {}  # the latest
-        self.live: set[Any] = set()  # the agents that act next
-        self.is_new = True  # until its first step
+        self.blanks = [np.zeros(space["obs_size"], np.float32) for space in self.spaces.values()]
 
-    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[dict[Any, np.ndarray], dict[Any, Any]]:
+    def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
         if seed is not None:  # an env may draw from the global generators
             seed_all(seed)
-        outcome = self.env.reset(seed=seed)
-        require(isinstance(outcome, tuple | list), OLD_API)
-        obs, info = outcome
-        if self.is_new:
-            refuse_masks(obs, info)
-        self.live = set(self.env.agents)
-        return self.observe(obs, needed=self.live), info
+        obs, info = self.env.reset(seed=seed)
+        masked = any(isinstance(x, dict) and "action_mask" in x for x in (*obs.values(), *info.values()))
+        require(not masked, "the env's action masks would be ignored: docs/recipes/team-masks.diff adds them")
+        self.live = set(self.env.agents)  # the agents that act next; none once the episode has ended
+        self.returns, self.length = np.zeros(len(self.names)), 0  # of this episode
+        return self.observe(obs, self.live), info
 
-    def step(self, actions: dict[Any, Any]) -> Any:
+    def step(self, actions: Any) -> Any:
         acted = self.live
-        outcome = self.env.step({name: actions[name] for name in self.names if name in acted})
-        require(len(outcome) == 5, OLD_API)
-        obs, rewards, terminations, truncations, info = outcome
-        if self.is_new:
-            refuse_masks(obs, info)
-            self.is_new = False
-        require(isinstance(rewards, dict), "the env's reward must be a dict by name: give each agent the team's reward")
+        by_name = {name: action for name, action in zip(self.names, actions, strict=True) if name in acted}
+        obs, rewards, terminations, truncations, info = self.env.step(by_name)
         for name in rewards.keys() - acted:
-            cure = "pay an agent in a step in which it acts, by a wrapper in make_env if need be"
-            require(not np.any(rewards[name]), f"the reward for {name!r} would be lost, as no such agent acted: {cure}")
+            require(not rewards[name], f"the reward for {name!r} would be lost: pay an agent only when it acts")
 
         stopped, timed_out = self.flagged(terminations), self.flagged(truncations)
         self.live = set(self.env.agents) - stopped - timed_out
         cut_off = (acted & timed_out) - stopped
         goes_on = self.live | cut_off  # any other agent has terminated, with a flag or without
-        reward = [one_number(rewards.get(name, 0.0)) for name in self.names]
+        reward = [np.asarray(rewards.get(name, 0), float).item() for name in self.names]
         terminated = [name not in goes_on for name in self.names]
         truncated = [name in cut_off for name in self.names]
-        return self.observe(obs, needed=goes_on), reward, terminated, truncated, info
+        self.returns += reward
+        self.length += 1
+        return self.observe(obs, goes_on), reward, terminated, truncated, info
 
-    def flagged(self, flags: dict[Any, Any]) -> set[Any]:  # RLlib's "__all__" ends the episode for everyone
+    def flagged(self, flags: dict) -> set:  # RLlib's "__all__" ends the episode for everyone
         return set(self.names) if flags.get("__all__") else {name for name in flags if flags[name]}
 
-    def observe(self, obs: dict[Any, Any], needed: set[Any]) -> dict[Any, np.ndarray]:
-        if not obs.keys() >= needed:
-            rule = "an agent needs one to act, and at a time limit to bootstrap from"
-            raise BadInput(f"the env gave no observation for {sorted(needed - obs.keys())}: {rule}")
-        self.obs = {name: flatten(obs[name]) for name, flatten in self.flatteners.items() if name in obs}
+    def observe(self, obs: dict, present: set) -> list:
+        self.acts = [name in self.live for name in self.names]
+        self.obs = [
+            to_float32(flatten(self.obs_spaces[name], obs[name]), self.first_rows[name]) if name in present else blank
+            for name, blank in zip(self.names, self.blanks, strict=True)
+        ]
         return self.obs
 
     def render(self) -> Any:
@@ -894,147 +734,84 @@ class TeamEnv(gym.Env):
             self.env.close()
 
 
-def refuse_masks(obs: dict[Any, Any], info: dict[Any, Any]) -> None:
-    masked = any(isinstance(x, dict) and "action_mask" in x for x in (*obs.values(), *info.values()))
-    require(not masked, "the env's action masks would be ignored: docs/recipes/team-masks.diff adds them")
+def describe_obs(space: gym.Space) -> dict:
+    keys = re.findall(r"'([^']*)': ", str(space))  # of any Dict in it, in the features' order
+    return {"obs_size": int(gym.spaces.flatdim(space)), "obs_keys": keys}
 
 
-class TeamEnvs:
-    """N envs side by side. They never reset by themselves, so every step is a transition."""
-
-    def __init__(self, args: Args) -> None:
-        with make_env(args) as env:
-            env.reset(seed=0)  # so that a fault shows before the run starts
-            self.spaces, self.names = env.spaces, env.names
-        self.obs_sizes = [space["obs_size"] for space in self.spaces.values()]
-        self.blanks = {name: np.zeros(size, np.float32) for name, size in zip(self.names, self.obs_sizes, strict=True)}
-        self.envs = [make_env(args) for _ in range(args.num_envs)]
-
-    def reset(self, seed: int | None = None, only: np.ndarray | None = None) -> tuple[np.ndarray, np.ndarray, Any]:
-        """Resets all envs, or only some. Returns the observations, which agents act next [N, agents], and the infos."""
-        infos = {}
-        for n, env in enumerate(self.envs):
-            if only is None or only[n]:
-                _, infos[n] = env.reset(seed=None if seed is None else seed + n)
-        acts = [[name in env.live for name in self.names] for env in self.envs]
-        return self.joined_obs(), np.array(acts), infos
-
-    def step(self, actions: list[np.ndarray]) -> tuple[Any, ...]:  # for each agent, [N, ...]
-        outcomes = []
-        for n, env in enumerate(self.envs):
-            outcomes.append(env.step({name: actions[i][n] for i, name in enumerate(self.names)}))
-        _, reward, terminated, truncated, infos = zip(*outcomes, strict=True)
-        return self.joined_obs(), np.array(reward), np.array(terminated), np.array(truncated), infos
-
-    def joined_obs(self) -> np.ndarray:  # [N, all O], with zeros for the absent
-        rows = [env.obs.get(name, blank) for env in self.envs for name, blank in self.blanks.items()]
-        return np.concatenate(rows).reshape(len(self.envs), -1)
-
-    def close(self) -> None:
-        for env in self.envs:
-            env.close()
+def describe_actions(space: Any) -> dict:
+    if isinstance(space, gym.spaces.Discrete | gym.spaces.MultiDiscrete):
+        counts = space.n if isinstance(space, gym.spaces.Discrete) else space.nvec
+        return {"counts": counts.tolist(), "start": space.start.tolist(), "dtype": str(space.dtype)}
+    is_box = isinstance(space, gym.spaces.Box) and space.dtype.kind == "f"
+    require(is_box, f"actions must be Discrete, MultiDiscrete or a Box of floats, not {space}: wrap it in make_env")
+    return {"low": space.low.tolist(), "high": space.high.tolist(), "dtype": space.dtype.name}
 
 
-def one_number(reward: Any) -> float:
-    array = np.asarray(reward, float)
-    if array.size != 1:
-        raise BadInput(f"a reward must be one number, not {reward}: add its parts up, by a wrapper in make_env")
-    return array.item()
-
-
-def describe_obs(space: gym.Space) -> dict[str, Any]:
-    try:
-        size = int(gym.spaces.flatdim(space))
-    except (NotImplementedError, ValueError) as error:
-        raise BadInput(f"cannot flatten {space}: use FilterObservation in make_env") from error
-    keys = re.findall(r"'([^']*)': ", str(space))  # those of any Dict in it, whose order is the features' order
-    return {"obs_size": size, "obs_keys": keys}
-
-
-class Flattener:
-    """Turns one env's observations into rows of float32. Refuses those of a wrong size, or that float32 would blur."""
-
-    def __init__(self, space: gym.Space) -> None:
-        self.space, self.size = space, gym.spaces.flatdim(space)
-        self.seen, self.low, self.high = 0, np.inf, -np.inf
-
-    def __call__(self, obs: Any) -> np.ndarray:
-        row = flattened(self.space, obs)
-        if len(row) != self.size:
-            raise BadInput(f"the env gave an observation of size {len(row)}, but its space is {self.space}")
-        if row.itemsize > 4 and self.seen < 100:
-            self.check_precision(row)
-        return row.astype(np.float32)
-
-    def check_precision(self, row: np.ndarray) -> None:
-        """float32 has 7 digits, so 5,400,000.1 and 5,400,000.2 become one. The first 100 rows show such a feature."""
-        self.seen += 1
-        self.low, self.high = np.minimum(self.low, row), np.maximum(self.high, row)
-        if self.seen == 100:
-            spread = self.high - self.low
-            lost = row[(spread > 1e-4) & (spread < 1e-6 * np.abs(row))]  # it truly moves, but only in the 7th digit
-            require(lost.size == 0, f"float32 loses the changes of observations near {lost}: subtract an offset")
-
-
-def flattened(space: Any, obs: Any) -> np.ndarray:
-    """As gym.spaces.flatten, but keeps the fractions in an integer Box, and refuses a Discrete that is out of range."""
+def flatten(space: Any, obs: Any) -> np.ndarray:
+    """As gym.spaces.flatten, which would cut the fractions in an integer Box, and wrap a Discrete below its start."""
     if isinstance(space, gym.spaces.Box):
-        return np.asarray(obs).ravel()
-    if isinstance(space, gym.spaces.Discrete) and isinstance(obs, int) and 0 <= obs - int(space.start) < int(space.n):
-        one_hot = np.zeros(space.n, np.float32)  # as the last line would give, but several times sooner
-        one_hot[obs - int(space.start)] = 1
-        return one_hot
-    if isinstance(space, gym.spaces.Discrete | gym.spaces.MultiDiscrete) and not space.contains(obs):
-        raise BadInput(f"the env gave {obs!r}, which is outside its observation space {space}: mend either")
-    if isinstance(space, gym.spaces.Dict):
-        return np.concatenate([flattened(part, obs[key]) for key, part in space.items()])
-    if isinstance(space, gym.spaces.Tuple):
-        return np.concatenate([flattened(part, obs[i]) for i, part in enumerate(space)])
-    return np.asarray(gym.spaces.flatten(space, obs), np.float32)
+        return np.array(obs).ravel()
+    if isinstance(space, gym.spaces.Dict | gym.spaces.Tuple):
+        keys: Any = space.keys() if isinstance(space, gym.spaces.Dict) else range(len(space))
+        return np.concatenate([flatten(space[key], obs[key]) for key in keys])
+    if obs not in space:
+        raise BadInput(f"the env gave {obs!r}, which is outside its observation space {space}")
+    return np.asarray(gym.spaces.flatten(space, obs))
 
 
-def open_eval_env(args: Args, spaces: dict[str, Any], video: Path | None) -> gym.Env:
+def to_float32(row: np.ndarray, first_rows: list) -> np.ndarray:
+    """In float32, 5,400,000.1 and 5,400,000.2 are the same. An env's first 100 rows show if it has such a feature."""
+    if len(first_rows) < 100 and row.dtype == np.float64:
+        first_rows.append(row)
+        if len(first_rows) == 100:
+            spread = np.ptp(first_rows, axis=0)
+            lost = row[(spread > 1e-4) & (spread < 1e-6 * abs(row))]
+            require(lost.size == 0, f"float32 loses the changes of observations near {lost}: subtract an offset")
+    return row.astype(np.float32)
+
+
+def evaluate(agent: Agent, args: Args, video: Any = None) -> dict:
+    """Plays episodes on an env of its own, and returns their mean figures. Episode i has the seed 1000 + i."""
+    episodes, agent_returns = [], []
+    max_steps = np.clip(args.total_timesteps, 15_000, 100_000)  # for an env that never ends
+    with reproducible(1000, args.threads), make_eval_env(args, agent.spaces, video) as env:
+        team = env.unwrapped  # the TeamEnv
+        for episode in range(args.eval_episodes):
+            obs, info = env.reset(seed=1000 + episode)  # info[name] is an agent's info
+            while team.live and team.length < max_steps:
+                actions = agent.predict(dict(zip(agent.names, obs, strict=True)), args.eval_sampled)
+                obs, _, _, _, info = env.step(actions.values())
+                require_finite(evaluation=np.hstack([team.returns, *obs]))
+            episodes.append({"eval_return": sum(team.returns)})  # add any figure here, such as "eval_success"
+            agent_returns.append(team.returns)
+            if team.live:
+                say(f"warning: the env has no time limit, so evaluation was cut at {max_steps:,} steps of one episode")
+                break
+    figures = {name: float(np.mean([episode[name] for episode in episodes])) for name in episodes[0]}
+    return figures | {"agent_returns": mean_by_name(agent.names, agent_returns)}
+
+
+def make_eval_env(args: Args, spaces: dict, video: Any) -> Any:
     env = make_env(args, render_mode="rgb_array") if video else make_env(args)
     require_fit(spaces, env.spaces)
-    return filmed(env, video) if video else env
+    return gym.wrappers.RecordVideo(env, video, lambda episode: episode == 0, video_length=3000) if video else env
 
 
-def filmed(env: gym.Env, path: Path) -> gym.Env:
-    env.reset(seed=1000)
-    try:
-        env.render()
-    except Exception as error:
-        raise BadInput(f"cannot film the env ({error}); with no screen, set MUJOCO_GL=egl or osmesa") from error
-    with warnings.catch_warnings(action="ignore"):  # that the folder holds videos already
-        return gym.wrappers.RecordVideo(
-            env, str(path.parent), lambda episode: episode == 0, video_length=3_000, name_prefix=path.name
-        )
-
-
-def require_fit(saved: dict[str, Any], found: dict[str, Any]) -> None:
-    fits = saved.keys() == found.keys() and all(saved[name].items() <= found[name].items() for name in saved)
+def require_fit(saved: dict, found: dict) -> None:
+    fits = list(saved) == list(found) and all(saved[name].items() <= found[name].items() for name in saved)
     require(fits, f"the team does not fit the env: it has {saved}, and the env {found}")
 
 
-# ---- This script's limits, and what its checkpoints hold ----
+# ---- What the runs need to know about this script ----
 
 ALGORITHM = "ppo_central_critic"
 TEST_REWARD = 7.99  # the bar of --as-test
 STOP_MEASURE = "fair_return"  # the result that --stop-reward looks at
-
 # Any other setting, a new one too, stays as the run began.
 FREE_ON_RESUME = {"total_timesteps", "stop_iters", "stop_reward", "as_test", "eval_every", "eval_episodes", "eval_only"}
 FREE_ON_RESUME |= {"eval_sampled", "cuda", "compile", "threads", "run_dir", "resume", "checkpoint_seconds"}
 FREE_ON_RESUME |= {"capture_video", "track", "wandb_project_name", "wandb_entity"}
-
-
-def check_limits(args: Args) -> None:
-    require_within(args, 0, 1, "gamma", "gae_lambda")
-    require_within(args, 1e-12, 1e38, "clip_coef", "max_grad_norm", "target_kl")
-    require_within(args, 0, 1e38, "learning_rate", "ent_coef", "vf_coef", "seed", "eval_episodes", "checkpoint_seconds")
-    require_within(args, 1, 1e15, "total_timesteps", "stop_iters", "num_steps", "update_epochs", "eval_every")
-    require_within(args, 1, 16_384, "hidden_sizes", "num_envs", "threads")
-    require_within(args, 1, args.num_envs * args.num_steps, "num_minibatches")
 
 
 def fingerprint(agent: Agent) -> list[float]:
@@ -1044,26 +821,321 @@ def fingerprint(agent: Agent) -> list[float]:
     return np.concatenate([*actions.values(), *agent.values(obs, actions).values()], axis=None).tolist()
 
 
-def update_old_checkpoint(saved: dict[str, Any]) -> None:
-    """Release 0.2 stored the faded learning rates, without the factor that fade_rates would take off."""
+def conventions(agent: Agent) -> dict:
+    """What the weights take for granted, and their shapes do not show. None is unknown."""
+    names = "normalize_obs", "normalize_returns", "activation", "share_parameters"
+    features = [key for space in agent.spaces.values() for key in space.get("obs_keys", [])]
+    return {name: getattr(agent.args, name) for name in names} | {"features": features or None}
+
+
+def upgrade_checkpoint(saved: dict) -> None:
     for part in saved["parts"].values():
-        for group in part.get("param_groups", []):
-            group["lr"] = group.get("initial_lr", group["lr"])
-    _, result = saved["progress"]
-    result["fair_return"] = result.get("train_return")  # by which it stopped
+        for group in part.get("param_groups", []):  # release 0.3 stored the annealed rate and its factor
+            group.setdefault("initial_lr", group["lr"] / group.get("fade", 1))
 
 
-def copy_weights(run_dir: str, agent: Agent) -> None:  # for --init-from
-    donor = load(run_dir)
-    for name in ("normalize_obs", "normalize_returns", "activation", "share_parameters"):  # no shape shows these
-        require(getattr(donor.args, name) == getattr(agent.args, name), f"--init-from needs the same {name}")
-    for old, new in zip(donor.spaces.values(), agent.spaces.values(), strict=False):
-        keys = new["obs_keys"]
-        require(old.get("obs_keys", keys) == keys, f"--init-from does not fit the observation's keys {keys}")
-    load_weights(agent, donor.state_dict(), f"--init-from {run_dir} does not fit")
+# ---- Runs: logs, checkpoints and the command line. Nothing from here on depends on the algorithm. ----
+
+CHECKPOINT_FORMAT = 4
+SOURCE = Path(__file__).read_bytes() if "__file__" in globals() else b""  # read at once, as you may go on editing
 
 
-# ---- Settings, devices and seeds. Nothing from here on depends on the algorithm. ----
+class Run:
+    """A run and its folder. It counts the steps, and logs, evaluates and saves when the loop says so."""
+
+    steps = 0
+    evaluated_at = -1
+    best_return = -math.inf
+    stopped = False  # by on_evaluation
+    signal_number = 0  # of the signal that came, if any
+    closing = False
+
+    def __init__(self, args: Args, agent: Agent, budget: int, on_evaluation: Any, **parts: Any) -> None:
+        self.args, self.agent, self.budget, self.on_evaluation = args, agent, budget, on_evaluation
+        self.parts = parts  # saved beside the agent: anything that has a state_dict
+        self.result: dict = {"eval_return": None, "train_seconds": 0.0}  # saved too; the loop may add to it
+        name = re.sub(r"[^\w.-]", "-", f"{args.env_id}__{args.exp_name}__{args.seed}")
+        self.dir = Path(args.resume or args.run_dir or f"runs/{name}__{datetime.now():%Y%m%d-%H%M%S-%f}")
+        require(Path(args.run_dir or self.dir) == self.dir, "--run-dir cannot change on a resume")
+        self.goal = TEST_REWARD if args.as_test and args.stop_reward is None else args.stop_reward
+        self.evaluates = args.env_id and args.eval_episodes
+        if self.goal is not None and STOP_MEASURE == "eval_return":
+            require(self.evaluates, "--stop-reward and --as-test need an env and some --eval-episodes")
+
+    @contextmanager
+    def opened(self) -> Iterator["Run"]:
+        """Starts or restores the run. However its loop ends, by an error or a signal too, its work is saved."""
+        if not holds_run(self.args.resume):
+            prepare_new_run(self.args, self.agent)
+        try:
+            self.dir.mkdir(parents=True, exist_ok=True)
+            lock = filelock.FileLock(self.dir / "lock").acquire(timeout=0)
+        except OSError as error:
+            raise BadInput(f"cannot write to {self.dir}, or another process uses it ({error})") from error
+        with lock, ExitStack() as stack:
+            if holds_run(self.args.resume):
+                self.restore(read_checkpoint(self.dir))
+            else:
+                is_used = {"checkpoint.pt", "best.pt", "result.json"} & set(os.listdir(self.dir))
+                require(not is_used, f"{self.dir} already holds a run: go on with --resume")
+            self.start_logs(stack)
+            self.catch_signals(stack)
+            try:
+                yield self
+                self.evaluate()
+            finally:
+                self.closing = True
+                if self.steps:
+                    self.save()
+                    say(f"saved {self.dir} at step {self.steps:,}")
+                if self.signal_number:
+                    sys.exit(128 + self.signal_number)
+            (self.dir / "result.json").write_text(json.dumps(self.summary()) + "\n")
+
+    def catch_signals(self, stack: ExitStack) -> None:
+        """The first signal lets the loop end its turn. A second one does not wait, as the env may hang."""
+        own_process = os.getpid()
+
+        def handle(number: int, frame: Any) -> None:
+            is_urgent = self.signal_number and not self.closing  # nothing may cut the last save short
+            if is_urgent or os.getpid() != own_process:  # a simulator that an env forks inherits this handler
+                sys.exit(128 + number)
+            self.signal_number = number
+
+        for name in ("SIGINT", "SIGTERM", "SIGHUP"):
+            with suppress(AttributeError, ValueError):  # Windows has no SIGHUP, and only the main thread has handlers
+                number = getattr(signal, name)
+                if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+                    usual = signal.signal(number, handle)
+                    stack.callback(signal.signal, number, usual)
+
+    def start_logs(self, stack: ExitStack) -> None:
+        args = self.args
+        if args.track:
+            self.tracker = import_module("wandb").init(
+                project=args.wandb_project_name,
+                entity=args.wandb_entity,
+                name=self.dir.name,
+                config=vars(args),
+                reinit="create_new",  # or it would take over a run that the caller has open
+            )
+            stack.enter_context(self.tracker)
+        (self.dir / "result.json").unlink(missing_ok=True)  # it marks a finished run
+        (self.dir / "args.json").write_text(json.dumps(settings_of(args), indent=2))
+        (self.dir / f"source_step_{self.steps}.py").write_bytes(SOURCE)
+        self.writer = stack.enter_context(SummaryWriter(self.dir, purge_step=self.steps + 1))  # hides unsaved steps
+        self.bar = stack.enter_context(tqdm(total=self.budget, initial=self.steps, disable=None))  # on a terminal only
+        say(f"run folder: {self.dir}, at step {self.steps:,} of {self.budget:,}")
+        self.next_save = perf_counter() + args.checkpoint_seconds
+        self.began = perf_counter() - self.result["train_seconds"]
+
+    def train_seconds(self) -> float:
+        return perf_counter() - self.began
+
+    def reached_goal(self) -> bool | None:  # None if there is no goal
+        latest = self.result.get(STOP_MEASURE)
+        return None if self.goal is None else latest is not None and latest >= self.goal
+
+    def is_over(self) -> bool:
+        return any([self.steps >= self.budget, self.stopped, self.signal_number, self.reached_goal()])
+
+    def summary(self) -> dict:
+        return dict(run_dir=str(self.dir), steps=self.steps, **self.result, reached_stop_reward=self.reached_goal())
+
+    def log(self, metrics: dict) -> None:
+        for tag, value in metrics.items():
+            self.writer.add_scalar(tag, value, self.steps)
+        if self.args.track:
+            self.tracker.log(metrics, step=self.steps)
+        self.bar.update(self.steps - self.bar.n)
+
+    def score(self) -> dict:
+        return evaluate(self.agent, self.args, self.args.capture_video and f"{self.dir}/videos/step-{self.steps}")
+
+    def evaluate(self) -> None:
+        """Puts an evaluation's figures in the result and the logs, and keeps the best agent so far."""
+        if not self.evaluates:
+            self.result |= {name: None for name in self.result if "eval_" in name}
+        elif self.evaluated_at < self.steps and not self.signal_number:
+            began = perf_counter()
+            if self.evaluated_at < 0 and (self.dir / "best.pt").exists():  # a resume may have other evaluation flags
+                self.best_return = evaluate(load(self.dir, best=True), self.args)["eval_return"]
+            figures = self.score()
+            self.began += perf_counter() - began  # evaluating is no training time
+            self.evaluated_at = self.steps
+            self.result |= figures
+            self.log({name.replace("eval_", "eval/episodic_"): x for name, x in figures.items() if "eval_" in name})
+            score = figures["eval_return"]
+            say(f"step {self.steps:,}: evaluation return {score:.2f}")
+            if not holds_run(self.dir):  # best.pt alone could not be resumed
+                self.save()
+            if score >= self.best_return:
+                self.best_return = score
+                self.save(best=True)
+            self.stopped = self.on_evaluation and self.on_evaluation(self.steps, score)
+
+    def save_if_due(self) -> None:
+        began = perf_counter()
+        if began >= self.next_save:
+            self.save()
+            seconds = perf_counter() - began
+            self.next_save = began + max(self.args.checkpoint_seconds, seconds / 0.03)  # at most 3% of the time
+
+    def save(self, best: bool = False) -> None:
+        with reproducible(0):
+            answers = fingerprint(self.agent.eval())
+        require_finite(weights=[x.sum().item() for x in self.agent.parameters()] + answers)
+        self.result["train_seconds"] = self.train_seconds()
+        parts = {"agent": self.agent} | ({} if best else self.parts | optimizers_of(self.agent))
+        contents = {
+            "format_version": CHECKPOINT_FORMAT,
+            "algorithm": ALGORITHM,
+            "args": settings_of(self.args) | {"resume": None, "run_dir": None},
+            "spaces": self.agent.spaces,
+            "parts": {key: part.state_dict() for key, part in parts.items()},
+            "progress": (self.steps, plain(self.result)),
+            "fingerprint": answers,
+        }
+        self.writer.flush()
+        draft = self.dir / "checkpoint.partial"  # renamed once it is whole, so that a kill or a full disk loses nothing
+        with open(draft, "wb") as file:
+            torch.save(contents, file)
+            os.fsync(file)
+        unloadable = torch.serialization.get_unsafe_globals_in_checkpoint(draft)
+        require(not unloadable, f"a checkpoint cannot hold {unloadable}: use tensors and Python's own types")
+        draft.replace(self.dir / ("best.pt" if best else "checkpoint.pt"))
+
+    def restore(self, saved: dict) -> None:
+        for name, value in settings_of(self.args).items():
+            before = saved["args"].get(name, value)
+            require(name in FREE_ON_RESUME or value == before, f"{flag(name)} cannot change from {before} on a resume")
+        require_fit(saved["spaces"], self.agent.spaces)
+        restore_agent(self.agent, saved)
+        for key, part in (self.parts | optimizers_of(self.agent)).items():
+            part.load_state_dict(saved["parts"][key])
+        self.steps, self.result = saved["progress"]
+
+
+def prepare_new_run(args: Args, agent: Agent) -> None:
+    require(args.run_dir or not args.resume, f"there is no run in {args.resume}")
+    preset = PRESETS[args.preset]
+    unapplied = [name for name in preset if getattr(args, name) == getattr(Args, name)]
+    require(len(unapplied) <= len(preset) / 2, "the preset is not applied: give it as Args(preset=...)")
+    if args.init_from:
+        donor = load(args.init_from)
+        for name, old in conventions(donor).items():
+            new = conventions(agent)[name]
+            require(old == new or None in (old, new), f"--init-from needs the same {name}: it has {old}, not {new}")
+        agent.load_state_dict(donor.state_dict())
+
+
+def score_saved_agent(args: Any) -> dict:
+    require(args.resume and args.eval_episodes, "--eval-only needs --resume and some --eval-episodes")
+    run = Run(args, load(args.resume), budget=0, on_evaluation=None)
+    run.steps, run.result = read_checkpoint(run.dir)["progress"]
+    run.result |= run.score()
+    return run.summary()
+
+
+def optimizers_of(agent: Agent) -> dict:
+    """By path, the attributes that have a state_dict, so schedulers too. Keep any other state in an nn.Buffer."""
+    return {
+        f"{path}.{name}": value
+        for path, module in agent.named_modules()
+        for name, value in vars(module).items()
+        if hasattr(value, "state_dict")
+    }
+
+
+def holds_run(folder: Any) -> bool:
+    return folder and Path(folder, "checkpoint.pt").is_file()
+
+
+def read_checkpoint(run_dir: Any, name: str = "checkpoint.pt") -> dict:
+    path = Path(run_dir, name)
+    try:
+        with zipfile.ZipFile(path) as archive:
+            require(archive.testzip() is None, "a wrong checksum")  # torch does not look at them
+        saved = torch.load(path, "cpu", weights_only=True, mmap=os.name != "nt")  # Windows cannot replace a mapped file
+    except Exception as error:
+        raise BadInput(f"{path} is missing, damaged or no checkpoint ({error})") from error
+    require(saved.get("algorithm") == ALGORITHM, f"{path} is from another script")
+    problem = f"{path} has another format; if an older one, run python -m reference_rl.migrate {run_dir}"
+    require(saved["format_version"] == CHECKPOINT_FORMAT, problem)
+    upgrade_checkpoint(saved)
+    return saved
+
+
+def restore_agent(agent: Agent, saved: dict) -> None:
+    agent.load_state_dict(saved["parts"]["agent"])
+    if "fingerprint" in saved:
+        problem = "this script would act otherwise than the saved agent did: use the source_step_N.py of that run"
+        require(np.allclose(fingerprint(agent), saved["fingerprint"], rtol=1e-2, atol=1e-4), problem)
+
+
+def load(run_dir: Any, best: bool = False) -> Agent:
+    """A run's latest agent, or that of its best evaluation, on the CPU and in eval mode. Needs no env and no data."""
+    saved = read_checkpoint(run_dir, "best.pt" if best else "checkpoint.pt")
+    with reproducible(0):  # making the networks draws random numbers
+        agent = Agent(Args(**saved["args"]), saved["spaces"]).eval()
+        restore_agent(agent, saved)
+    return agent
+
+
+def inherited_settings(given: dict) -> dict:
+    if holds_run(given.get("resume")):
+        return read_checkpoint(given["resume"])["args"]
+    return PRESETS[given.get("preset", "quick")]
+
+
+def settings_of(args: Args) -> dict:
+    return plain({field.name: getattr(args, field.name) for field in fields(args) if field.init})
+
+
+def plain(value: Any) -> Any:  # in Python's own types, since torch.load refuses numpy's, and paths
+    if isinstance(value, dict):
+        return {key: plain(x) for key, x in value.items()}
+    if isinstance(value, list | tuple):
+        return tuple(map(plain, value))
+    if isinstance(value, np.generic):
+        return value.item()
+    return str(value) if isinstance(value, Path) else value
+
+
+def pick_device(args: Args) -> torch.device:
+    if args.cuda and torch.cuda.is_available():
+        return torch.device("cuda")
+    if args.cuda:
+        say("warning: --cuda was given, but there is no GPU: using the CPU")
+    return torch.device("cpu")
+
+
+def mixed_seed(*numbers: int) -> int:
+    return hash(numbers) % 2**32  # for whole numbers, the hash is the same in every process
+
+
+def seed_torch(*numbers: int) -> None:  # torch.manual_seed takes too long to call in every step
+    torch.default_generator.manual_seed(mixed_seed(*numbers))
+    if torch.cuda.is_initialized():
+        torch.cuda.manual_seed(mixed_seed(*numbers))
+
+
+def seed_all(seed: int) -> None:
+    random.seed(mixed_seed(seed))
+    np.random.seed(mixed_seed(seed))
+    seed_torch(seed)
+
+
+@contextmanager
+def reproducible(seed: int, threads: int = 1) -> Iterator[None]:
+    """Seeds the global generators and sets the threads. At the end, the caller gets its own back."""
+    with ExitStack() as undo, torch.random.fork_rng([0] if torch.cuda.is_initialized() else []):
+        undo.callback(random.setstate, random.getstate())
+        undo.callback(np.random.set_state, np.random.get_state())
+        undo.callback(torch.set_num_threads, torch.get_num_threads())
+        seed_all(seed)
+        torch.set_num_threads(threads)
+        yield
 
 
 class BadInput(ValueError):
@@ -1081,28 +1153,15 @@ def require(condition: Any, message: str) -> None:
 
 def require_within(args: Args, low: float, high: float, *names: str) -> None:
     for name in names:
-        value = getattr(args, name)  # a number, several of them, or None for "off"
-        fits = value is None or (np.size(value) > 0 and low <= np.min(value) and np.max(value) <= high)
-        require(fits, f"{flag(name)} must lie in [{low:g}, {high:g}]")
+        value = getattr(args, name)
+        if value is not None:
+            require(low <= np.min(value) and np.max(value) <= high, f"{flag(name)} must lie in [{low:g}, {high:g}]")
 
 
-def require_memory(floats: int, flags: str) -> None:
-    if hasattr(os, "sysconf"):  # Windows has none, but there the allocation itself fails at once
-        memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-        require(4 * floats < memory, f"{flags} needs {4 * floats / 1e9:,.0f} GB, more than there is: lower it")
-
-
-def require_finite(where: str, **values: Any) -> None:
+def require_finite(**values: Any) -> None:
     for name, value in values.items():
         if not np.isfinite(value).all():
-            raise RunFailed(f"non-finite {name} {where}; the last good checkpoint stands")
-
-
-def import_or_refuse(name: str, cure: str) -> ModuleType:
-    try:
-        return import_module(name)
-    except ModuleNotFoundError as error:
-        raise BadInput(f"{error}: {cure}") from error
+            raise RunFailed(f"non-finite {name}; the last good checkpoint stands")
 
 
 def flag(name: str) -> str:
@@ -1110,641 +1169,40 @@ def flag(name: str) -> str:
 
 
 def say(message: str) -> None:
-    with suppress(OSError):  # a closed terminal or pipe is no reason to lose the run
+    with suppress(OSError):  # a closed terminal is no reason to lose the run
         tqdm.write(message, sys.stderr)
 
 
-say_once = cache(say)
-
-
-def holds_run(folder: str | Path | None) -> bool:
-    return folder is not None and os.path.isfile(Path(folder, "checkpoint.pt"))
-
-
-def inherited_settings(given: dict[str, Any]) -> dict[str, Any]:
-    """What Args takes where nothing is given: the settings of the run to resume, or else the preset's."""
-    missing = [field.name for field in fields(Args) if field.init and field.name not in given]
-    if missing and holds_run(given.get("resume")):
-        saved = read_checkpoint(given["resume"])["args"]
-        return {name: saved[name] for name in missing if name in saved}
-    return PRESETS.get(given.get("preset", "quick"), {})
-
-
-def plain_settings(args: Args) -> dict[str, Any]:
-    """The settings in types that a checkpoint can hold."""
-    settings = dict(vars(args))
-    for name, value in settings.items():
-        if isinstance(value, Path):
-            settings[name] = str(value)
-        if isinstance(value, list):
-            settings[name] = tuple(value)
-    return settings
-
-
-def without_numpy(value: Any) -> Any:  # a setting ends up in checkpoints, which cannot hold numpy's types
-    if type(value) in (tuple, list):
-        return type(value)(map(without_numpy, value))
-    return value.tolist() if isinstance(value, np.generic | np.ndarray) else value
-
-
-def checked(args: Args) -> Args:
-    """A copy of the settings, once they have passed every check that needs no env."""
-    args = copy.copy(args)
-    for name, value in vars(args).items():
-        require(hasattr(Args(), name), f"{name} is not declared in Args itself")
-        setattr(args, name, without_numpy(value))
-    for name, kind in get_type_hints(Args, globals()).items():
-        if get_origin(kind) is Literal:
-            require(getattr(args, name) in get_args(kind), f"{flag(name)} must be one of {get_args(kind)}")
-    check_limits(args)
-
-    if isinstance(args.env_kwargs, dict):
-        args.env_kwargs = json.dumps(args.env_kwargs, default=without_numpy)
-    try:
-        dict(**json.loads(args.env_kwargs))  # raises unless the text is a JSON object
-    except (ValueError, TypeError, RecursionError) as error:
-        raise BadInput(f"""--env-kwargs must be a JSON object, such as '{{"g": 5}}' ({error})""") from error
-    if args.compile and not args.eval_only:
-        require_compiler()
-    if args.track:
-        import_or_refuse("wandb", "--track needs pip install wandb")
-    if args.capture_video:
-        import_or_refuse("moviepy", "--capture-video needs pip install moviepy")
-
-    if args.resume and args.run_dir:  # the same command starts a run, and goes on with it
-        require(Path(args.resume) == Path(args.run_dir), "--run-dir cannot change on --resume")
-        args.resume = args.resume if holds_run(args.resume) else None
-    require(not args.eval_only or (args.resume and args.eval_episodes), "--eval-only needs --resume and some episodes")
-    if args.resume:
-        require_unchanged(args)
-    elif args.preset in PRESETS:  # dataclasses.replace(args, preset=...) would change the name and nothing else
-        preset = PRESETS[args.preset]
-        still_default = [name for name in preset if getattr(args, name) == getattr(Args(), name)]
-        problem = "most of the preset is not applied: make the settings by Args(preset=...)"
-        require(len(still_default) <= len(preset) / 2, problem)
-    return args
-
-
-def require_unchanged(args: Args) -> None:
-    before = plain_settings(Args()) | read_checkpoint(str(args.resume))["args"]
-    free = FREE_ON_RESUME | ({"env_id", "env_kwargs", "max_episode_steps"} if args.eval_only else set())
-    for name, value in plain_settings(args).items():
-        require(name in free or value == before[name], f"{flag(name)} cannot change from {before[name]} on a resume")
-
-
-def pick_device(args: Args) -> torch.device:
-    if args.cuda and not torch.cuda.is_available():
-        say("warning: --cuda was given, but there is no GPU: using the CPU")
-        return torch.device("cpu")
-    return torch.empty(0, device="cuda" if args.cuda else "cpu").device  # this starts CUDA, so that it can be seeded
-
-
-@contextmanager
-def torch_settings(args: Args) -> Iterator[None]:
-    threads = torch.get_num_threads()
-    torch.set_num_threads(args.threads)
-    torch.set_flush_denormal(True)  # a dead unit's momentum sticks near 1e-45, where some CPUs are far slower
-    try:
-        yield
-    finally:
-        torch.set_num_threads(threads)
-        torch.set_flush_denormal(False)
-
-
-def mixed_seed(*numbers: int) -> int:
-    return hash(numbers) % 2**32  # for whole numbers, the hash is the same in every process
-
-
-def torch_generators() -> list[torch.Generator]:  # a forked worker must not touch CUDA's
-    return [torch.default_generator, *(torch.cuda.default_generators if torch.cuda.is_initialized() else ())]
-
-
-def seed_torch(*numbers: int) -> None:
-    """The loop calls this with its counters. So a resume draws as an unbroken run, even if an env seeds torch."""
-    for generator in torch_generators():
-        generator.manual_seed(mixed_seed(*numbers))
-
-
-def seed_all(*numbers: int) -> None:
-    random.seed(mixed_seed(*numbers))
-    np.random.seed(mixed_seed(*numbers))
-    seed_torch(*numbers)
-
-
-@contextmanager
-def seeded(seed: int) -> Iterator[None]:
-    """Seeds the global generators, and gives the caller's states back at the end."""
-    python_state, numpy_state = random.getstate(), np.random.get_state()
-    torch_states = [(generator, generator.get_state()) for generator in torch_generators()]
-    seed_all(seed)
-    try:
-        yield
-    finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
-        for generator, state in torch_states:
-            generator.set_state(state)
-
-
-# ---- For --compile ----
-
-
-def one_graph(function: Callable[..., Any], variants: int = 8) -> Callable[..., Any]:
-    """Compiles the function whole. What does not fit in one graph, or needs ever new ones, is an error."""
-    torch._dynamo.config.trace_autograd_ops = True  # lets the graph hold backward
-    torch._dynamo.config.record_runtime_overhead = False  # marks for the profiler, which slow every call
-    os.environ["TENSORIFY_PYTHON_SCALARS"] = "0"  # or torch 2.13 silently drops writes to a float64 scalar
-    torch._dynamo.config.specialize_float = True  # which the line above needs: a Python float is always a constant
-    options: Any = {
-        "fallback_random": True,  # the same random numbers as without compiling
-        "size_asserts": False,  # the shapes are checked once already, on the way in
-        "cpp_wrapper": not torch.cuda.is_initialized(),  # on the CPU, the code between the kernels becomes C++ too
-        "cpp.use_decompose_tanh": True,  # tanh(x) = 2 / (1 + exp(-2x)) - 1, which is quicker
-    }
-    limits: Any = {"recompile_limit": variants, "isolate_recompiles": True}  # an earlier run's graphs do not count
-    return torch.compile(function, fullgraph=True, options=options, **limits)
-
-
-def compile_updates(method: str, *owners: Any) -> None:
-    """Replaces the method of each owner, which steps the owner's optimisers, by one graph."""
-    graph = one_graph(getattr(type(owners[0]), method), variants=8 * len(owners))
-    for owner in owners:
-        stand_ins = {}
-        for name, value in vars(owner).items():
-            if type(value) in (torch.optim.Adam, torch.optim.AdamW):
-                stand_ins[name] = TraceableAdam(value)
-        setattr(owner, method, partial(call_with_stand_ins, graph, owner, stand_ins))
-
-
-def call_with_stand_ins(graph: Any, owner: Any, stand_ins: dict[str, Any], *inputs: Any, **options: Any) -> Any:
-    """Only while the graph runs, each Adam gives way to its stand-in. So schedulers and checkpoints see the Adam."""
-    for name, stand_in in stand_ins.items():
-        stand_in.read_settings()
-        vars(owner)[name] = stand_in
-    try:
-        return graph(owner, *inputs, **options)
-    finally:
-        for name, stand_in in stand_ins.items():
-            vars(owner)[name] = stand_in.optimizer
-        # Once it has traced a weight without a gradient, torch 2.13 would read every later None from that weight.
-        torch._dynamo.variables.ConstantVariable.create(None).source = None
-
-
-class TraceableAdam:
-    """Steps an Adam's own state by torch's functional Adam. The optimiser's methods would each break the graph."""
-
-    def __init__(self, optimizer: Any) -> None:
-        self.optimizer = optimizer
-        self.weights = []  # each with its moments, and the index of its group
-        for index, group in enumerate(optimizer.param_groups):
-            for x in group["params"]:
-                fresh = {"step": x.new_zeros(()), "exp_avg": torch.zeros_like(x), "exp_avg_sq": torch.zeros_like(x)}
-                optimizer.state[x] = optimizer.state[x] or fresh
-                self.weights.append((x, optimizer.state[x], index))
-
-    def read_settings(self) -> None:
-        """What a schedule moves goes in as a tensor, since each new Python number would need a new graph."""
-        self.settings = []
-        for group in self.optimizer.param_groups:
-            as_tensor = group["params"][0].new_tensor
-            fixed = {x: group[x] for x in ("eps", "weight_decay", "decoupled_weight_decay", "amsgrad", "maximize")}
-            lr = max(group["lr"], 1e-30)  # this form of Adam divides by the rate
-            beta1, beta2 = group["betas"]
-            self.settings.append(dict(fixed, lr=as_tensor(lr), beta1=as_tensor(beta1), beta2=beta2))
-
-    def zero_grad(self, set_to_none: bool = True) -> None:
-        for x, _, _ in self.weights:
-            x.grad = None
-
-    @torch.no_grad()
-    def step(self) -> None:
-        for x, state, group_index in self.weights:
-            if x.grad is not None:
-                mean, square, step = state["exp_avg"], state["exp_avg_sq"], state["step"]
-                settings = self.settings[group_index]
-                adam([x], [x.grad], [mean], [square], [], [step], foreach=False, capturable=True, **settings)
-
-
-def require_compiler() -> None:
-    require(torch.__version__ >= "2.13", f"--compile needs torch 2.13 or later, not {torch.__version__}")
-    try:
-        import_module("torch._inductor.cpp_builder").get_cpp_compiler()
-    except RuntimeError as error:
-        raise BadInput("--compile needs a C++ compiler: install g++, or name another in the variable CXX") from error
-
-
-# ---- Checkpoints ----
-
-CHECKPOINT_FORMAT = 4
-SOURCE = Path(__file__).read_bytes() if "__file__" in globals() else b""  # as it was when it began to run
-NOT_STATE = {*vars(nn.Module()), "args", "spaces"}
-
-
-def loose_state(agent: Agent) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The attributes that the agent's state_dict leaves out, by path: optimisers and their like, and plain values."""
-    registered = {id(x) for x in (*agent.parameters(), *agent.buffers())}
-    parts, values = {}, {}
-    for path, module in agent.named_modules():
-        for name in vars(module).keys() - NOT_STATE:
-            key, value = f"{path}.{name}", getattr(module, name)
-            if isinstance(value, np.generic):
-                value = value.item()
-            if isinstance(value, list | tuple):
-                items = list(value)
-            elif type(value) is dict:
-                items = list(value.values())
-            else:
-                items = [value]
-            if all(id(item) in registered or callable(item) for item in items):
-                continue  # only another name for weights, a module or a function
-            if hasattr(value, "state_dict"):  # an optimiser or a scheduler
-                parts[key] = value
-            elif all(hasattr(item, "state_dict") for item in items):  # a list or dict of them
-                parts |= {f"{key}.{i}": item for i, item in enumerate(items)}
-            elif isinstance(value, Tensor) or all(type(item) in (bool, int, float, str, NoneType) for item in items):
-                values[key] = value
-            else:
-                say_once(f"warning: the agent's {name} is not saved: make it an nn.Buffer, or give it a state_dict")
-    return parts, values
-
-
-def pack_checkpoint(agent: Agent, parts: dict[str, Any], steps: int, result: dict[str, Any]) -> dict[str, Any]:
-    """What a checkpoint holds. Refuses an agent that has diverged, which must not take the place of a good one."""
-    with seeded(0):
-        answers = fingerprint(agent.eval())
-    tensors = [*agent.parameters(), torch.tensor(answers)]
-    for part in parts.values():
-        if isinstance(part, torch.optim.Optimizer):
-            tensors += [x for moments in part.state.values() for x in moments.values() if isinstance(x, Tensor)]
-    if not all(x.isfinite().all() for x in tensors):
-        raise RunFailed(f"non-finite weights at step {steps}; the last good checkpoint stands")
-    _, plain_values = loose_state(agent)
-    return {
-        "format_version": CHECKPOINT_FORMAT,
-        "algorithm": ALGORITHM,
-        "args": plain_settings(agent.args) | {"resume": None, "run_dir": None},
-        "spaces": agent.spaces,
-        "parts": {name: part.state_dict() for name, part in ({"agent": agent} | parts).items()},
-        "numbers": plain_values,
-        "progress": (steps, result),
-        "fingerprint": answers,
-    }
-
-
-def restore_agent(agent: Agent, saved: dict[str, Any]) -> None:
-    problem = "this script would act otherwise than the saved agent did: use the source_step_N.py in the run's folder"
-    load_weights(agent, saved["parts"]["agent"], problem)
-    for key, value in saved["numbers"].items():
-        path, _, name = key.rpartition(".")
-        module = agent.get_submodule(path)
-        current = getattr(module, name, None)
-        if isinstance(current, Tensor) and isinstance(value, Tensor):
-            current.data = value.to(current.device, copy=True)  # in place, as an optimiser may hold it
-        else:
-            setattr(module, name, value)
-    if "fingerprint" in saved:
-        with seeded(0):
-            require(np.allclose(fingerprint(agent), saved["fingerprint"], rtol=1e-2, atol=1e-4), problem)
-
-
-def load_weights(agent: Agent, weights: dict[str, Tensor], problem: str) -> None:
-    try:
-        agent.load_state_dict(weights)
-    except RuntimeError as error:
-        raise BadInput(f"{problem} ({error})") from error
-
-
-def write_checkpoint(path: Path, contents: dict[str, Any]) -> None:
-    draft = path.with_suffix(".partial")  # renamed once whole, so that a kill or a full disk loses nothing
-    try:
-        torch.save(contents, draft)
-        with open(draft, "ab") as file:
-            os.fsync(file.fileno())
-        foreign = torch.serialization.get_unsafe_globals_in_checkpoint(draft)  # torch.load would refuse these
-        require(not foreign, f"a checkpoint cannot hold {foreign}: use tensors and Python's own types")
-        rename(draft, path)
-    except (OSError, RuntimeError) as error:
-        raise RunFailed(f"cannot save in {path.parent}; any earlier save is whole ({error})") from error
-    finally:
-        draft.unlink(missing_ok=True)
-
-
-def rename(draft: Path, path: Path) -> None:
-    for _ in range(100):  # on Windows, a reader or a virus scanner blocks it for a moment
-        with suppress(PermissionError):
-            draft.replace(path)
-            return
-        time.sleep(0.1)
-    draft.replace(path)
-
-
-def read_checkpoint(run_dir: str | Path, name: str = "checkpoint.pt", mmap: bool = True) -> dict[str, Any]:
-    """With mmap, tensors stay on the disk until they are used."""
-    path = Path(run_dir, name)
-    require(os.path.isfile(path), f"there is no {path}: give the folder of a run")
-    try:
-        with zipfile.ZipFile(path) as archive:
-            require(archive.testzip() is None, "a wrong checksum")  # torch does not look at them
-        saved = torch.load(path, map_location="cpu", weights_only=True, mmap=mmap)
-        version, algorithm = saved["format_version"], saved["algorithm"]
-    except Exception as error:
-        raise BadInput(f"{path} is cut off, damaged or no checkpoint ({error})") from error
-    require(version >= CHECKPOINT_FORMAT, f"{path} has an older format: python -m reference_rl.migrate {run_dir}")
-    require(version == CHECKPOINT_FORMAT, f"{path} has a newer format than this script reads")
-    is_ours = algorithm == ALGORITHM and saved["args"].keys() <= vars(Args()).keys()
-    require(is_ours, f"{path} is from another script, or a copy with other flags: use the source_step_N.py beside it")
-    if "fingerprint" not in saved:
-        update_old_checkpoint(saved)
-    return saved
-
-
-def load(run_dir: str | Path, best: bool = False) -> Agent:
-    """A run's latest agent, or that of its best evaluation, on the CPU and in eval mode. Needs no env and no data."""
-    saved = read_checkpoint(run_dir, "best.pt" if best else "checkpoint.pt")
-    args = Args()
-    vars(args).update(saved["args"])
-    with seeded(0):  # making the networks draws random numbers
-        agent = Agent(args, saved["spaces"]).eval()
-    restore_agent(agent, saved)
-    return agent
-
-
-# ---- Runs: the folder, its logs, and interrupts ----
-
-SAVE_TIME_SHARE = 0.03  # checkpoints come less often if they would take more of the run than this
-
-
-class Logs:
-    """TensorBoard, the progress bar and, with --track, Weights & Biases."""
-
-    def __init__(self, args: Args, folder: Path, steps: int, budget: int) -> None:
-        self.wandb = None
-        if args.track:
-            place = {"project": args.wandb_project_name, "entity": args.wandb_entity, "group": args.exp_name}
-            self.wandb = import_module("wandb").init(name=folder.name, dir=folder, config=vars(args), **place)
-        self.writer = SummaryWriter(folder, purge_step=steps + 1)  # hides what a killed run logged after its last save
-        self.writer.add_text("hyperparameters", f"```\n{json.dumps(vars(args), indent=2, default=str)}\n```", steps)
-        say(f"run folder: {folder}, at step {steps:,} of {budget:,}")
-        self.bar = tqdm(total=budget, initial=steps, disable=None)  # on a terminal only
-
-    def write(self, metrics: dict[str, float], steps: int) -> None:
-        for tag, value in metrics.items():
-            self.writer.add_scalar(tag, value, steps)
-        if self.wandb:
-            self.wandb.log(metrics, step=steps)
-        self.bar.update(steps - self.bar.n)
-
-    def close(self, failed: bool) -> None:
-        self.bar.close()
-        self.writer.close()
-        if self.wandb:
-            self.wandb.finish(exit_code=int(failed))
-
-
-class Run:
-    """Counts a run's steps, and keeps its results. It evaluates and saves when the loop says so."""
-
-    logs: Logs
-
-    def __init__(self, args: Args, agent: Agent, parts: dict[str, Any], budget: int, on_evaluation: Any) -> None:
-        self.args, self.agent, self.budget, self.on_evaluation = args, agent, budget, on_evaluation
-        self.parts = parts
-        self.dir = run_folder(args)
-        self.steps = 0
-        self.result: dict[str, Any] = {"eval_return": None, "train_seconds": 0.0}  # the loop may add to it
-        self.best_return: float | None = None
-        self.evaluated_at: int | None = None
-        self.stopped = False  # by on_evaluation
-        self.signal = 0  # the number of the signal that came, if any
-        self.activity: Literal["training", "evaluating", "saving"] = "training"
-        self.started = time.perf_counter()  # shifted later by each evaluation, so that only training is timed
-        self.next_save = self.started + args.checkpoint_seconds
-
-    def restore(self) -> None:
-        saved = read_checkpoint(self.dir, mmap=False)
-        require_fit(saved["spaces"], self.agent.spaces)
-        restore_agent(self.agent, saved)
-        optimizers, _ = loose_state(self.agent)
-        for name, part in (optimizers | self.parts).items():
-            part.load_state_dict(saved["parts"][name])
-        self.steps, self.result = saved["progress"]
-
-    def save(self, best: bool = False) -> None:
-        self.activity = "saving"
-        self.result["train_seconds"] = self.train_seconds()
-        optimizers, _ = loose_state(self.agent)
-        contents = pack_checkpoint(self.agent, {} if best else optimizers | self.parts, self.steps, self.result)
-        write_checkpoint(self.dir / ("best.pt" if best else "checkpoint.pt"), contents)
-        self.activity = "training"
-
-    def save_if_due(self) -> None:
-        began = time.perf_counter()
-        if began >= self.next_save:
-            self.save()
-            cost = time.perf_counter() - began
-            self.next_save = began + max(self.args.checkpoint_seconds, cost / SAVE_TIME_SHARE)
-
-    def log(self, metrics: dict[str, Any]) -> None:
-        self.logs.write({tag: float(value) for tag, value in metrics.items()}, self.steps)
-
-    def evaluate(self) -> None:
-        """Puts an evaluation's figures in the result and the logs, and keeps the best agent so far."""
-        if self.signal:
-            return
-        self.evaluated_at = self.steps
-        if not (self.args.env_id and self.args.eval_episodes):
-            self.result |= {name: None for name in self.result if name.startswith("eval_")}
-            return
-        began, self.activity = time.perf_counter(), "evaluating"
-        if self.best_return is None and (self.dir / "best.pt").exists():
-            # A resume may change the evaluation flags, so best.pt is scored again under the present ones.
-            self.best_return = evaluate(load(self.dir, best=True), self.args)["eval_return"]
-        video = self.dir / f"videos/step-{self.steps}"
-        figures = evaluate(self.agent.eval(), self.args, video if self.args.capture_video else None)
-        self.started += time.perf_counter() - began
-        self.activity = "training"
-
-        self.result |= figures
-        self.log({name.replace("eval_", "eval/episodic_"): x for name, x in figures.items() if isinstance(x, float)})
-        score = figures["eval_return"]
-        say(f"step {self.steps:,}: evaluation return {score:.2f}")
-        if self.best_return is None or score >= self.best_return:
-            self.best_return = score
-            self.save(best=True)
-        self.stopped = bool(self.on_evaluation and self.on_evaluation(self.steps, score))
-
-    def train_seconds(self) -> float:
-        return time.perf_counter() - self.started
-
-    def is_over(self) -> bool:
-        return bool(self.steps >= self.budget or self.stopped or self.signal or reached_goal(self.args, self.result))
-
-    def note_signal(self, number: int, frame: Any) -> None:
-        """The first signal lets the loop end its turn. The env may hang, so a second does not. Neither stops a save."""
-        is_urgent = self.signal or self.activity == "evaluating"
-        self.signal = number
-        if is_urgent and self.activity != "saving":
-            self.exit_by_signal()
-
-    def exit_by_signal(self) -> None:
-        self.activity = "saving"  # which open_run does next, and no further signal may cut short
-        sys.exit(128 + self.signal)
-
-    def finish(self) -> dict[str, Any]:
-        if self.evaluated_at != self.steps:
-            self.evaluate()
-        if self.signal:
-            self.exit_by_signal()
-        self.save()
-        result = summary(self.args, self.dir, self.steps, self.result)
-        (self.dir / "result.partial").write_text(json.dumps(result) + "\n")
-        rename(self.dir / "result.partial", self.dir / "result.json")
-        return result
-
-
-@contextmanager
-def open_run(args: Args, agent: Agent, parts: dict[str, Any], budget: int, on_evaluation: Any) -> Iterator[Run]:
-    """Starts a run in its folder, or restores it. If the loop ends by an error or a signal, its work is saved."""
-    has_goal = args.as_test or args.stop_reward is not None
-    needs_episodes = args.capture_video or (has_goal and STOP_MEASURE == "eval_return")
-    require(not needs_episodes or (args.env_id and args.eval_episodes), "goals and videos need an env and episodes")
-    run = Run(args, agent, parts, budget, on_evaluation)
-    with lock_folder(run.dir):  # only under the lock is it certain what the folder holds
-        if args.resume:
-            run.restore()
-        else:
-            require_unused(run.dir)
-        run.logs = Logs(args, run.dir, run.steps, budget)
-        run.started = time.perf_counter() - run.result["train_seconds"]
-        try:
-            catch_signals(run.note_signal)
-            run.save()
-            record_start(args, run.dir, run.steps)
-            yield run
-        except BaseException:
-            with suppress(Exception):  # if this fails too, the last good checkpoint stands, and the first error shows
-                run.save()
-                say(f"saved at step {run.steps}. To go on: {resume_command(run.dir)}")
-            raise
-        finally:
-            release_signals()
-            run.logs.close(failed=isinstance(sys.exception(), Exception))
-
-
-def run_folder(args: Args) -> Path:
-    name = re.sub(r"[^\w.-]", "-", f"{args.env_id}__{args.exp_name}__{args.seed}", flags=re.ASCII)  # legal anywhere
-    return Path(args.resume or args.run_dir or f"runs/{name[-150:]}__{datetime.now():%Y%m%d-%H%M%S-%f}")
-
-
-def lock_folder(folder: Path) -> Any:
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        return filelock.FileLock(folder / "lock").acquire(timeout=0)
-    except filelock.Timeout as error:
-        raise BadInput(f"another process uses {folder}") from error
-    except OSError as error:
-        raise BadInput(f"cannot write to {folder} ({error})") from error
-
-
-def require_unused(folder: Path) -> None:  # a run that crashed at step 0 does not count
-    has_results = (folder / "best.pt").exists() or (folder / "result.json").exists()
-    has_steps = holds_run(folder) and read_checkpoint(folder)["progress"][0] > 0
-    require(not (has_results or has_steps), f"{folder} already holds a run: go on with --resume {folder}")
-
-
-def record_start(args: Args, folder: Path, steps: int) -> None:
-    """Writes the settings, and the script itself unless the folder has that very version."""
-    (folder / "result.json").unlink(missing_ok=True)  # it marks a finished run
-    (folder / "args.json").write_text(json.dumps(vars(args), indent=2, default=str))
-    if SOURCE and SOURCE not in [path.read_bytes() for path in folder.glob("source_step_*.py")]:
-        (folder / f"source_step_{steps}.py").write_bytes(SOURCE)
-
-
-def resume_command(folder: Path) -> str:
-    words = [sys.executable, globals().get("__file__", f"{ALGORITHM}.py"), "--resume", str(folder)]
-    return subprocess.list2cmdline(words) if os.name == "nt" else shlex.join(words)
-
-
-def reached_goal(args: Args, result: dict[str, Any]) -> bool | None:  # None if there is no goal
-    bar = TEST_REWARD if args.as_test and args.stop_reward is None else args.stop_reward
-    if bar is None:
-        return None
-    latest = result.get(STOP_MEASURE)
-    return latest is not None and latest >= bar
-
-
-def summary(args: Args, folder: Path, steps: int, result: dict[str, Any]) -> dict[str, Any]:
-    return {"run_dir": str(folder), "steps": steps, **result, "reached_stop_reward": reached_goal(args, result)}
-
-
-def score_saved_agent(agent: Agent, args: Args) -> dict[str, Any]:  # for --eval-only
-    folder = run_folder(args)
-    steps, result = read_checkpoint(folder)["progress"]
-    video = folder / f"videos/step-{steps}" if args.capture_video else None
-    with torch_settings(args):
-        result |= evaluate(agent.to(pick_device(args)), args, video)
-    return summary(args, folder, steps, result)
-
-
-usual_handlers: dict[int, Any] = {}  # by signal, those that catch_signals has replaced
-
-
-def catch_signals(handler: Callable[[int, Any], None]) -> None:
-    """Gives Ctrl-C, SIGTERM and a closed terminal to the handler. Python allows that in the main thread only."""
-    numbers = [signal.SIGINT, signal.SIGTERM]
-    if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # not on Windows or under nohup
-        numbers.append(signal.SIGHUP)
-    if threading.current_thread() is threading.main_thread():
-        for number in numbers:
-            usual_handlers.setdefault(number, signal.signal(number, handler))
-
-
-def release_signals() -> None:
-    while usual_handlers and threading.current_thread() is threading.main_thread():
-        signal.signal(*usual_handlers.popitem())
-
-
-if hasattr(os, "register_at_fork"):  # an env's forked simulator could not be ended if it kept our handlers
-    os.register_at_fork(after_in_child=release_signals)
-
-
-# ---- The command line ----
-
-
 def parse_flags() -> Args:
-    class Flags(Args):
-        __doc__ = Args.__doc__
-
-        def __post_init__(self) -> None:
-            """Keeps a __post_init__ that you give Args from running before the flags are all known."""
-
-    whole_number = PrimitiveConstructorSpec(
+    whole_number = tyro.constructors.PrimitiveConstructorSpec(
         nargs=1,
         metavar="INT",
         instance_from_str=lambda words: int(str(Fraction(words[0]))),  # takes 1e6, but not 1.5
-        is_instance=lambda value: isinstance(value, int | float),
+        is_instance=lambda value: isinstance(value, int),
         str_from_instance=lambda value: [str(value)],
     )
-    registry = ConstructorRegistry()
+    registry = tyro.constructors.ConstructorRegistry()
     registry.primitive_rule(lambda field: whole_number if field.type is int else None)
-    first = tyro.cli(Flags, registry=registry)  # only to learn where the defaults come from
-    defaults = Flags(resume=first.resume) if holds_run(first.resume) else Flags(preset=first.preset)
-    flags = tyro.cli(Flags, default=defaults, registry=registry)
-    return Args(**{field.name: getattr(flags, field.name) for field in fields(Args) if field.init})
+    first = tyro.cli(Args, registry=registry)  # only to learn where the defaults come from
+    defaults = object.__new__(Args)  # Args() would run any __post_init__ of yours before the flags are known
+    vars(defaults).update(inherited_settings(vars(first)))
+    return tyro.cli(Args, default=defaults, registry=registry)
 
 
 def main() -> None:
+    torch.set_flush_denormal(True)  # a dead unit's momentum sticks near 1e-45, where some CPUs are far slower
     try:
         args = parse_flags()
-        # In a pipe or a file, stdout holds the result alone, whatever the env prints. A terminal is left to debuggers.
-        with redirect_stdout(sys.stdout if sys.stdout.isatty() else sys.stderr):
+        with redirect_stdout(sys.stdout if sys.stdout.isatty() else sys.stderr):  # a pipe gets the result alone
             result = train(args)
         print(json.dumps(result))
+        if result.get("diverged"):
+            raise RunFailed("training has diverged: do not use this policy")
         if args.as_test and result.get("reached_stop_reward") is False:
             raise RunFailed("--as-test: the bar was missed")
     except (BadInput, RunFailed) as error:
-        say("error: " + " ".join(str(error).split()))
-        sys.exit(2 if isinstance(error, BadInput) else 1)
+        say(f"error: {error}")
+        sys.exit(1 if isinstance(error, RunFailed) else 2)
 
 
 if __name__ == "__main__" and "__file__" in globals():  # pasted into a notebook, it only defines things

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from gymnasium import spaces
 
-from reference_rl import probes
-from reference_rl.probes import SPACES, UNIT, LastObservation, Lottery, Probe, Target, Team, Walk
+from reference_rl.check import probes
+from reference_rl.check.probes import SPACES, UNIT, LastObservation, Lottery, Probe, Target, Team, Walk
 
 Coin, Shifts = probes.Coin, probes.Shifts
 SPACES |= {
