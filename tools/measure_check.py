@@ -30,7 +30,7 @@ def first_failure(job):
         for check in chosen_checks(copy, only=()):
             verdict, text = outcome_of(check, copy)
             if verdict != "pass":
-                return f"{verdict} {check.name}: {text.partition('. Likely')[0]}"
+                return f"{verdict} {check.name}: {text.partition('. Possible')[0]}"
     return None
 
 

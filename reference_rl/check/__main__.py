@@ -22,6 +22,11 @@ from reference_rl.check.env_ids import BadId
 from reference_rl.check.envs import check_env
 from reference_rl.command_lines import refuse, split_at_dashes
 
+OTHER_CAUSES = (
+    "A correct copy can fail too: if it learns slowly or starts afresh in mid-run (try --patience 4), "
+    "or if its change alters the right answer (use --skip)."
+)
+
 
 @dataclass
 class Args:
@@ -56,7 +61,9 @@ def outcome_of(check: Check, copy: Copy) -> tuple[str, str]:
         traceback.print_exc()
         return "FAIL", f"the script raised {type(error).__name__}: {error}"
     text = f"expected {finding.expected}; found {finding.found}"
-    return ("pass", text) if finding.passed else ("FAIL", f"{text}. Likely cause: {check.likely_cause}")
+    if finding.passed:
+        return "pass", text
+    return "FAIL", f"{text}. {finding.control or f'Possible causes: {check.usual_causes}'}"
 
 
 def run_checks(script: Path, args: Args, flags: list[str], folder: Path) -> bool:
@@ -72,6 +79,8 @@ def run_checks(script: Path, args: Args, flags: list[str], folder: Path) -> bool
         verdict, text = ("skip", "as asked") if check.name in args.skip else outcome_of(check, copy)
         verdicts[verdict] += 1
         print(f"{verdict}  {check.name:<16}  {text}", flush=True)
+    if verdicts["FAIL"]:
+        print(OTHER_CAUSES)
     print(f"{verdicts['pass']} passed, {verdicts['FAIL']} failed, {verdicts['skip']} skipped")
     return not verdicts["FAIL"]
 

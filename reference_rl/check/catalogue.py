@@ -12,7 +12,7 @@ from reference_rl.check.findings import Finding
 class Check(NamedTuple):
     run: Callable[[Copy], Finding]
     families: tuple[Family, ...]
-    likely_cause: str  # of a failure
+    usual_causes: str  # of a failure; the check does not know that it is one of these
 
     @property
     def name(self) -> str:
@@ -27,7 +27,6 @@ CHECKS = (
     Check(critics.time_limit, FAMILIES, "a time limit counts as a termination, or a sum cut short has gamma**n"),
     Check(critics.last_observation, FAMILIES, "a target reads the next episode's observation or rewards"),
     Check(critics.gae, PPOS, "lambda is left out, or the sum of advantages runs on past an episode's end"),
-    Check(critics.native_envs, (PPO,), "the steps that an env spends on a reset count as transitions"),
     Check(critics.targets, (DDPG, CQL), "the target uses the online critic, or tau is the wrong way round"),
     Check(critics.pessimism, (DDPG, CQL), "the target does not take the minimum of the two critics"),
     Check(critics.priorities, (DDPG,), "the critic's loss leaves out the importance weights"),
@@ -35,11 +34,11 @@ CHECKS = (
     Check(offline.density, (CQL,), "the soft maximum leaves out its proposals' density, or takes the wrong state"),
     Check(offline.cloning, (CQL,), "the cloning term is missing, or has the wrong sign"),
     Check(policies.policy, FAMILIES, "the actor's loss has the wrong sign, or its gradient is cut off"),
-    Check(policies.bounds, FAMILIES, "actions are scaled or clipped wrongly, or the continuous policy does not learn"),
+    Check(policies.bounds, FAMILIES, "actions are scaled or clipped wrongly, or stored in other units"),
     Check(policies.ratio, PPOS, "the update sees other inputs than the old policy did, or runs Dropout"),
     Check(policies.clip, PPOS, "the clipped objective takes the wrong side, or the ratio is not to the old policy"),
     Check(policies.gradient_clip, PPOS, "the gradient is not clipped, or only after the optimiser's step"),
-    Check(policies.entropy, PPOS, "the entropy bonus is missing, or has the wrong sign"),
+    Check(policies.entropy, PPOS, "the bonus is missing, or it or a policy's entropy has the wrong sign"),
     Check(teams.shifts, (TEAM_PPO,), "an agent's return does not end when it leaves, or takes in another's rewards"),
     Check(teams.absence, (TEAM_PPO,), "an agent is trained on steps in which it was absent"),
     Check(teams.central_critic, (TEAM_PPO,), "the critic does not see the other agents' observations"),

@@ -17,7 +17,7 @@ from typing import Any
 from unittest import mock
 
 from reference_rl.check import probes
-from reference_rl.check.families import TEAM_PPO, family_of
+from reference_rl.check.families import FAMILIES, TEAM_PPO
 from reference_rl.command_lines import error_in, values_by_flag
 
 QUICK_NETWORKS = {"hidden_sizes": (32, 32), "critic_sizes": None, "compile": False}
@@ -60,15 +60,15 @@ class Copy:
         self.run_numbers = itertools.count()
 
         module = self.fresh_module()
-        for name in ("Args", "train", "load", "main"):
+        for name in ("Args", "train", "load", "main", "ALGORITHM"):
             if not hasattr(module, name):
                 raise Refused(f"{script} has no {name}: give a copy of one of the four scripts")
         self.fields = {field.name for field in dataclasses.fields(module.Args)}
-        family = family_of(self.fields)
-        if family is None:
-            raise Refused(f"the Args of {script} are like those of none of the four scripts: give a copy of one")
-        self.family = family
-        self.discrete, self.images = family.prefers_discrete, False  # the probes' spaces
+        families = {family.name: family for family in FAMILIES}
+        if module.ALGORITHM not in families:
+            raise Refused(f"ALGORITHM in {script} must name the script that it comes from: {', '.join(families)}")
+        self.family = families[module.ALGORITHM]
+        self.discrete, self.images = self.family.prefers_discrete, False  # the probes' spaces
 
         own = {"run_dir", "stop_timesteps", *self.fixed_settings(self.probe("Probe"), rounds=1)}
         for flag in values_by_flag(flags):

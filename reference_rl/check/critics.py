@@ -1,6 +1,5 @@
 """Checks of the values that a copy learns. Each margin lies between the right answer and the usual mistakes'."""
 
-import json
 from typing import Any
 
 import numpy as np
@@ -58,16 +57,6 @@ def gae(copy: Copy) -> Finding:
     in_a_chain = first_target(copy.probe("Chain"), gae_lambda=0.5)
     at_a_cut = first_target(copy.probe("Probe", end="truncated"), gae_lambda=1.0)
     return both(near("first targets of", in_a_chain, 1 + 0.4 * 2 + 0.4**2 * 4, 0.8), near("of", at_a_cut, 1, 0.8))
-
-
-def native_envs(copy: Copy) -> Finding:
-    """An env's own vector form spends a step on each reset. Taken for transitions, those would halve the value."""
-    if copy.images:
-        raise DoesNotApply("the copy refuses this probe's vectors")
-    kwargs = json.dumps({"action": "three" if copy.discrete else "box"})
-    env = {"env_id": "reference_rl.check.probes:NativeProbe-v0", "env_kwargs": kwargs}
-    result = copy.train(env, native_envs=True, gamma=0.0)
-    return near("a value of", first_value(copy, result), 1, 0.25)
 
 
 def targets(copy: Copy) -> Finding:

@@ -1,4 +1,4 @@
-"""What the check knows of the four scripts: how to recognise a copy of each, and how to make it learn a probe quickly.
+"""What the check knows of the four scripts: how to make a copy of each learn a probe quickly.
 
 A run is counted in rounds. One is a rollout in the PPOs, an iteration in CQL, and 40 steps in DDPG.
 """
@@ -9,8 +9,7 @@ from typing import Any
 
 @dataclass
 class Family:
-    name: str
-    marks: set[str]  # fields of Args. A copy may have dropped some, and belongs where it has kept the most
+    name: str  # the script's, and its ALGORITHM
     tuning: dict[str, Any]  # the user's flags win over these
     fixed: dict[str, Any]  # these set a round's size, and the user's flags may not change them
     rounds: int  # enough to learn a probe
@@ -24,7 +23,6 @@ PPO_TUNING = {"learning_rate": 5e-3, "anneal_lr": "linear", "update_epochs": 4, 
 
 DDPG = Family(
     name="ddpg",
-    marks={"buffer_size", "learning_starts", "utd_ratio", "train_every", "policy_frequency", "exploration_noise"},
     tuning={
         "tau": 0.2,
         "critic_lr": 5e-3,
@@ -42,7 +40,6 @@ DDPG = Family(
 )
 CQL = Family(
     name="cql",
-    marks={"dataset", "columns", "action_units", "random_steps", "updates_per_iter", "cql_weight"},
     tuning={
         "tau": 0.2,
         "critic_lr": 1e-2,
@@ -64,7 +61,6 @@ CQL = Family(
 )
 PPO = Family(
     name="ppo_lr_schedule",
-    marks={"gae_lambda", "clip_coef", "num_steps", "lr_const_factor", "lr_exp_decay", "share_layers", "native_envs"},
     tuning=PPO_TUNING,
     fixed={"num_envs": 8, "num_steps": 12, "stop_iters": None},
     rounds=30,
@@ -75,7 +71,6 @@ PPO = Family(
 )
 TEAM_PPO = Family(
     name="ppo_central_critic",
-    marks={"gae_lambda", "clip_coef", "num_steps", "critic", "critic_actions", "share_parameters"},
     tuning=PPO_TUNING,
     fixed=PPO.fixed,
     rounds=30,
@@ -85,8 +80,3 @@ TEAM_PPO = Family(
     prefers_discrete=True,
 )
 FAMILIES = (DDPG, CQL, PPO, TEAM_PPO)
-
-
-def family_of(fields: set[str]) -> Family | None:
-    closest = max(FAMILIES, key=lambda family: len(family.marks & fields))
-    return closest if len(closest.marks & fields) >= 2 else None

@@ -9,6 +9,7 @@ class Finding(NamedTuple):
     passed: bool
     expected: str
     found: str
+    control: str = ""  # what a second run shows, if that rules out the usual causes
 
 
 def near(what: str, found: float, expected: float, margin: float) -> Finding:

@@ -241,13 +241,7 @@ def adapted(probe: str, discrete: bool = False, images: bool = False, **kwargs: 
     return env
 
 
-def native(num_envs: int, **kwargs: Any) -> gym.vector.VectorEnv:
-    """Probe's own vector form. Like gymnasium's, it spends the step after an episode's end on the reset."""
-    return gym.vector.SyncVectorEnv([lambda: Probe(**kwargs)] * num_envs)
-
-
 gym.register("AdaptedProbe-v0", f"{__name__}:adapted", disable_env_checker=True)
-gym.register("NativeProbe-v0", f"{__name__}:Probe", vector_entry_point=f"{__name__}:native", disable_env_checker=True)
 
 
 # ---- Parallel envs, as PettingZoo defines them ----

@@ -135,7 +135,8 @@ def require_same_inputs(job: Job) -> None:
 
 
 def written_at(path: Path) -> int | None:
-    return path.stat().st_mtime_ns if path.exists() else None
+    is_written = path.exists() and path.stat().st_size  # a full disk leaves an empty file
+    return path.stat().st_mtime_ns if is_written else None
 
 
 def start(job: Job, resume: bool) -> subprocess.Popen:

@@ -11,7 +11,7 @@ import helpers
 from helpers import ROOT, run
 from plant_faults import planted
 from reference_rl.check import __main__ as check
-from reference_rl.check import probes
+from reference_rl.check import families, probes
 from reference_rl.check.catalogue import CHECKS
 
 
@@ -67,7 +67,6 @@ def test_an_original_passes(script, only, checked):
         ("cql", "the density left out of the soft maximum", "density"),
         ("cql", "cloning that shuns the data", "cloning"),
         ("ppo_lr_schedule", "GAE without lambda", "gae"),
-        ("ppo_lr_schedule", "reset steps counted as transitions", "native-envs"),
         ("ppo_lr_schedule", "statistics moved before the epochs", "ratio"),
         ("ppo_lr_schedule", "no clip on the gradient", "gradient-clip"),
         ("ppo_central_critic", "absent agents trained on", "absence"),
@@ -78,7 +77,7 @@ def test_an_original_passes(script, only, checked):
 )
 def test_a_planted_fault_fails_its_check(script, fault, name, checked):
     status, output = checked(planted(script, fault), "--only", name)
-    assert status == 1 and re.search(f"FAIL  {name} +expected .+; found .+ Likely cause: ", output), output
+    assert status == 1 and re.search(f"FAIL  {name} +expected .+; found .+ Possible causes: ", output), output
 
 
 WEIGHTS_DRIFT = """
@@ -124,6 +123,75 @@ HAS_LEARNT = []
 def test_a_copy_that_does_not_repeat_itself_fails(addition, name, checked):
     status, output = checked(source_of("ppo_lr_schedule", addition), "--only", name)
     assert status == 1 and re.search(f"FAIL  {name} +expected ", output), output
+
+
+BETA = """
+class Gaussian(Gaussian):
+    def __init__(self, space):
+        super().__init__(space)
+        self.size *= 2
+
+    def beta(self, output):
+        return torch.distributions.Beta(*(1 + nn.functional.softplus(output)).chunk(2, dim=-1))
+
+    def greedy(self, output):
+        return 2 * self.beta(output).mean - 1
+
+    def sample(self, output):
+        return 2 * self.beta(output).sample() - 1
+
+    def log_prob_and_entropy(self, output, action):
+        beta = self.beta(output)
+        return beta.log_prob((action + 1) / 2).sum(dim=-1), {sign}beta.entropy().sum(dim=-1).mean()
+"""
+DROPOUT_FOR_A_BOX = """
+class Gaussian(Gaussian):
+    def log_prob_and_entropy(self, mean, action):
+        return super().log_prob_and_entropy(nn.functional.dropout(mean, 0.5, self.training), action)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("addition", "name", "verdict"),
+    [
+        (BETA.format(sign=""), "entropy", "pass"),
+        (BETA.format(sign="-"), "entropy", "FAIL"),
+        (DROPOUT_FOR_A_BOX, "ratio", "FAIL"),
+    ],
+    ids=["beta", "wrong sign", "dropout"],
+)
+def test_the_policy_for_a_box_is_checked_too(addition, name, verdict, checked):
+    status, output = checked(source_of("ppo_lr_schedule", addition), "--only", name)
+    assert status == (verdict == "FAIL") and re.search(f"{verdict}  {name} +expected .+ Box", output), output
+
+
+RESETS_ITS_ACTOR = """
+class Agent(Agent):
+    def learn(self, *args, **options):
+        metrics = super().learn(*args, **options)
+        nn.init.zeros_(self.actor[-1].weight)
+        nn.init.zeros_(self.actor[-1].bias)
+        return metrics
+"""
+CLIPS_AND_DOES_NOT_SCALE = """
+class Gaussian(Gaussian):
+    def to_env_units(self, action):
+        return action.clamp(self.low, self.high)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("addition", "blames_scaling"),
+    [(RESETS_ITS_ACTOR, False), (CLIPS_AND_DOES_NOT_SCALE, True)],
+    ids=["resets", "clips"],
+)
+def test_scaling_is_blamed_only_if_unscaled_actions_are_learnt(addition, blames_scaling, checked, monkeypatch):
+    monkeypatch.setattr(families.PPO, "rounds", 10)  # enough for this probe
+    status, output = checked(source_of("ppo_lr_schedule", addition), "--only", "bounds")
+    assert status == 1 and "A correct copy can fail too" in output, output
+    assert ("actions are scaled" in output, "It also misses" in output) == (blames_scaling, not blames_scaling), output
 
 
 @pytest.mark.slow
@@ -184,6 +252,11 @@ def test_bad_input_is_refused(words, cause, checked):
 
 def test_a_file_that_is_no_copy_is_refused(checked):
     assert checked("x = 1") == (2, "error: mine.py has no Args: give a copy of one of the four scripts\n")
+
+
+def test_a_copy_is_known_by_its_algorithm(checked):
+    status, output = checked(source_of("ddpg", 'ALGORITHM = "sac"'))
+    assert status == 2 and "ALGORITHM in mine.py must name the script that it comes from: ddpg, cql" in output
 
 
 def test_every_check_is_documented():
