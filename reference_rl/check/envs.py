@@ -60,7 +60,7 @@ def check_env(env_id: str, env_kwargs: str) -> bool:
         diagnosis.add(Problem("unusable", str(reason), is_fatal=True))
     except (Exception, SystemExit) as error:
         traceback.print_exc()
-        text = f"{type(error).__name__} ({one_line(error)}) stopped the env: the traceback above shows where"
+        text = f"the env raised {type(error).__name__}, where the traceback above shows: {one_line(error)}"
         diagnosis.add(Problem("crash", text, is_fatal=True))
 
     for problem in diagnosis.problems.values():

@@ -221,7 +221,7 @@ def test_an_env_of_the_old_gym_package_is_named(checked):
 @pytest.mark.parametrize("changes", [{"-abs(self.level)": "1 / (5 - self.time)"}, {"import numpy": "import nowhere"}])
 def test_an_envs_own_exception_keeps_its_traceback(changes, checked):
     status, lines, errors = checked("mine:Tank-v0", source=TANK, changes=changes)
-    assert status == 1 and re.match("error: (ZeroDivision|ModuleNotFound)Error", lines[0]) and 'mine.py"' in errors
+    assert status == 1 and re.search("raised (ZeroDivision|ModuleNotFound)Error", lines[0]) and 'mine.py"' in errors
 
 
 @pytest.mark.parametrize(
