@@ -43,6 +43,32 @@ def module_at(path):
     return module
 
 
+def edited(script, *edits):
+    """A copy of the script, as a module, in which each old text has given way to its new one."""
+    source = Path(script.__file__).read_text()
+    for old, new in edits:
+        assert old in source, old
+        source = source.replace(old, new)
+    Path("mine.py").write_text(source)
+    return module_at(Path("mine.py").resolve())
+
+
+def after_init(monkeypatch, owner, change):
+    """Calls change(instance) on each new instance of the class."""
+    plain = owner.__init__
+    monkeypatch.setattr(owner, "__init__", lambda self, *args: plain(self, *args) or change(self) and None)
+
+
+def add_link(monkeypatch, link):
+    """Adds the scheduler link(optimizer) to the end of PPO's chain."""
+    plain = ppo_lr_schedule.make_schedulers
+
+    def make_schedulers(optimizer, *rest):
+        return torch.optim.lr_scheduler.ChainedScheduler([plain(optimizer, *rest), link(optimizer)])
+
+    monkeypatch.setattr(ppo_lr_schedule, "make_schedulers", make_schedulers)
+
+
 def each(scripts):
     return pytest.mark.parametrize("script", scripts, ids=lambda script: script.__name__)
 
@@ -111,7 +137,7 @@ def run_main(name, words, stderr):
     os.dup2(os.open("stderr.txt", os.O_WRONLY | os.O_CREAT | os.O_TRUNC) if stderr is None else stderr.fileno(), 2)
     multiprocessing.set_start_method(None, force=True)
     script = sys.modules[name]
-    script.SAVE_TIME_SHARE, sys.argv = 1e9, [script.__file__, *words]  # --checkpoint-seconds alone sets the pace
+    sys.argv = [script.__file__, *words]
     script.main()
 
 

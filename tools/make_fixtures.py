@@ -1,6 +1,6 @@
 """Writes a tiny checkpoint of each script. Run it once for each new format; the folders of old formats never change.
 
-PYTHONPATH=.:benchmarks python tools/make_fixtures.py tests/fixtures/format-4
+PYTHONPATH=tests python tools/make_fixtures.py tests/fixtures/format-4
 """
 
 import json

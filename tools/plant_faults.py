@@ -19,7 +19,7 @@ import pytest
 
 ROOT = Path(__file__).resolve().parent.parent
 TARGETS = {  # a fault: the text to find, and what takes its place
-    "tau the wrong way round": ("self.online_weights, args.tau)", "self.online_weights, 1 - args.tau)"),
+    "tau the wrong way round": ("slow.lerp_(fast, tau)", "slow.lerp_(fast, 1 - tau)"),
 }
 PPO = {
     "GAE across a reset": ("~(rollout.terminated | rollout.truncated)", "~rollout.terminated"),
@@ -31,7 +31,7 @@ PPO = {
     "max for min in the clip": ("-torch.min(ratio", "-torch.max(ratio"),
     "the ratio upside down": ("log_prob - batch.log_prob", "batch.log_prob - log_prob"),
     "entropy as a penalty": ("loss - args.ent_coef", "loss + args.ent_coef"),
-    "no clip on the gradient": ("(norm + 1e-6) / max_norm", "(norm + 1e-6) / math.inf"),
+    "no clip on the gradient": ("self.parameters(), args.max_grad_norm)", "self.parameters(), math.inf)"),
     "the clipped action stored": (
         "mean + self.log_std.exp() * torch.randn_like(mean)",
         "(mean + self.log_std.exp() * torch.randn_like(mean)).clamp(-1, 1)",
@@ -72,32 +72,42 @@ FAULTS = {
         "no correction for the tanh": ("log_normal - log_slope", "log_normal"),
         "alpha moved the wrong way": ("(self.target_entropy - entropy)", "(entropy - self.target_entropy)"),
         "cloning that shuns the data": ("score + bc_weight", "score - bc_weight"),
-        "a time limit as a termination": ('"terminated": terminated,', '"terminated": ends,'),
+        "a time limit as a termination": (
+            '"terminated": terminated != 0,',
+            '"terminated": (terminated != 0) | (truncated != 0),',
+        ),
     },
     "ppo_lr_schedule": PPO
     | {
         "the scheduler stepped for each minibatch": (
-            "schedule.step(train_return)",
-            "[schedule.step(train_return) for _ in range(args.num_minibatches)]",
+            "schedule.step()\n        iteration",
+            "[schedule.step() for _ in range(args.num_minibatches)]\n        iteration",
         ),
         "the next episode's observation stored": (
             'obs, _ = envs.reset(options={"reset_mask": ended})',
             'obs[:], _ = envs.reset(options={"reset_mask": ended})',
         ),
         "advantages as the critic's target": ("returns = value + advantage", "returns = advantage"),
-        "statistics moved before the epochs": ("batch = Batch(", "self.normalize.observe(obs)\n        batch = Batch("),
-        "reset steps counted as transitions": ("will_act = ~ended", "pass"),
+        "statistics moved before the epochs": (
+            "obs = self.normalize(raw_obs)",
+            "self.normalize.observe(raw_obs)\n        obs = self.normalize(raw_obs)",
+        ),
+        "the value clipped in the new units": ("value=critic_output,", "value=self.return_stats(value, math.inf),"),
     },
     "ppo_central_critic": PPO
     | {
-        "a critic that sees its own agent's action": ("columns < place[:, None]", "columns >= 0"),
-        "a critic that sees no actions": ("if not self.args.critic_actions:", "if True:"),
+        "a critic that sees its own agent's action": ("< start[:, None]", ">= 0 * start[:, None]"),
+        "a critic that sees no actions": ("* self.args.critic_actions", "* 0"),
         "sampled next actions where played ones exist": (
             "next_value[:-1], value[1:])",
             "next_value[:-1], next_value[:-1])",
         ),
         "the next episode's value at a time limit": ("next_value[:-1], value[1:])", "value[1:], value[1:])"),
-        "absent agents trained on": ("column[rollout.acted.flatten()] for", "column for"),
+        "absent agents trained on": (
+            "learner, rows = self.learner_of[i], as_rows(rollout)",
+            "rollout = rollout._replace(acted=rollout.acted | True)\n"
+            "        learner, rows = self.learner_of[i], as_rows(rollout)",
+        ),
     },
 }
 
