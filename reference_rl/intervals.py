@@ -1,4 +1,4 @@
-"""95% confidence intervals over a few seeds and episodes. They need SciPy."""
+"""95% confidence intervals over a few seeds. They need SciPy."""
 
 import numpy as np
 from numpy.typing import ArrayLike

@@ -12,7 +12,6 @@ from reference_rl.run_folders import Runs, env_of, result_of, scalars, settings_
 Row = dict[str, Any]  # a setting's label, env and count of seeds, and for each figure, a list with every seed's value
 
 OFFLINE_FIGURES = {"q_data": "Q on the data", "q_policy": "Q on the policy", "action_distance": "action distance"}
-BY_EPISODE = "episode returns"  # [seeds, episodes], for the intervals and not for a column
 
 
 def figures_of(run_dir: Path) -> dict[str, Any]:
@@ -23,9 +22,7 @@ def figures_of(run_dir: Path) -> dict[str, Any]:
     if result["eval_return"] is None:
         figures |= {name: result.get(key) for key, name in OFFLINE_FIGURES.items()}
     else:
-        by_episode = result.get("episode_returns")
-        figures["episodes"] = len(by_episode) if by_episode else settings_of(run_dir).get("eval_episodes")
-        figures |= {"greedy return": result["eval_return"], BY_EPISODE: by_episode}
+        figures |= {"episodes": settings_of(run_dir).get("eval_episodes"), "greedy return": result["eval_return"]}
     return figures | {
         "training return": float(training_returns[-window:].mean()) if len(training_returns) else None,
         "explained variance": result.get("explained_variance"),
@@ -50,14 +47,6 @@ def summarize(runs: Runs, seeds: int) -> list[Row]:
     return rows
 
 
-def by_start(row: Row, name: str) -> np.ndarray | None:
-    """Each evaluation episode's mean over the seeds. All seeds play the same starts, and so share their luck."""
-    if name != "greedy return" or BY_EPISODE not in row:
-        return None
-    counts = set(row["episodes"])
-    return np.mean(row[BY_EPISODE], axis=0) if len(counts) == 1 and counts != {1} else None
-
-
 def variant_of(label: str) -> str:
     """A setting's label without its env."""
     return re.sub(r"(^| )env-id=\S+", "", label).strip() or "defaults"
@@ -72,19 +61,14 @@ def table(rows: list[Row]) -> str:
         on_env = [row for row in rows if row["env"] == env]
         first = on_env[0]
         for row in on_env:
-            line = {name: cell(row, name) for name in row if name not in ("env", BY_EPISODE)}
+            line = {name: cell(name, value) for name, value in row.items() if name != "env"}
             if row is not first and score in row and score in first:
-                line[f"{score} less the first's"] = difference(row, first, score)
+                line[f"{score} less the first's"] = difference(row[score], first[score])
             lines.append(line)
 
     note = "± and brackets are 95% confidence intervals over the seeds."
-    evaluated = [row for row in rows if "greedy return" in row]
-    if any(by_start(row, "greedy return") is None for row in evaluated):
-        note += (
-            " They may miss the luck of the evaluation's starts: that needs two or more episodes, and their returns."
-        )
-    elif evaluated:
-        note += " The greedy return's cover the evaluation's episodes too."
+    if any("greedy return" in row for row in rows):
+        note += " All seeds are evaluated on the same starts, and no interval covers the luck of those episodes."
     paragraphs = [markdown(lines), note]
     if len(envs) > 1 and all(score in row for row in rows):
         paragraphs.append(across_envs(rows, score))
@@ -105,8 +89,7 @@ def digits_for(number: float) -> int:
     return 1 if abs(number) >= 100 else 2
 
 
-def cell(row: Row, name: str) -> str:
-    value = row[name]
+def cell(name: str, value: Any) -> str:
     if not isinstance(value, list):
         return str(value)
     if name == "reached goal":
@@ -115,20 +98,14 @@ def cell(row: Row, name: str) -> str:
     digits = 0 if is_count else digits_for(mean)
     if len(value) == 1 or (is_count and len(set(value)) == 1):
         return f"{mean:,.{digits}f}"
-    starts = by_start(row, name)
-    margin = margin_of_mean(value) if starts is None else margin_of_mean(value, starts)
-    return f"{mean:,.{digits}f} ± {margin:,.{digits}f}"
+    return f"{mean:,.{digits}f} ± {margin_of_mean(value):,.{digits}f}"
 
 
-def difference(row: Row, baseline: Row, name: str) -> str:
-    samples = [row[name], baseline[name]]
-    gain = float(np.mean(row[name]) - np.mean(baseline[name]))
-    if min(map(len, samples)) == 1:
+def difference(values: list[float], baseline: list[float]) -> str:
+    gain = float(np.mean(values) - np.mean(baseline))
+    if min(len(values), len(baseline)) == 1:
         return f"{gain:+,.{digits_for(gain)}f}, from one seed"
-    ours, theirs = by_start(row, name), by_start(baseline, name)
-    if ours is not None and theirs is not None:  # on the same starts, only the luck that they do not share counts
-        samples += [ours - theirs] if len(ours) == len(theirs) else [ours, theirs]
-    margin = float(margin_of_mean(*samples))
+    margin = float(margin_of_mean(values, baseline))
     return with_verdict(gain, gain - margin, gain + margin, digits_for(max(abs(gain), margin)))
 
 

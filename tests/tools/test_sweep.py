@@ -78,30 +78,17 @@ def write_run(folder, values, tag="eval/episodic_return", **settings):
 
 
 def test_confidence_intervals():
-    assert report.cell({"x": [1, 2, 3]}, "x") == f"2.00 ± {4.303 / 3**0.5:.2f}"
-    assert [report.cell({"x": values}, "x") for values in ([5], [5, 5])] == ["5.00", "5.00 ± 0.00"]
+    assert report.cell("greedy return", [1, 2, 3]) == f"2.00 ± {4.303 / 3**0.5:.2f}"
+    assert [report.cell("greedy return", values) for values in ([5], [5, 5])] == ["5.00", "5.00 ± 0.00"]
 
 
-def row_of(by_episode):
-    counts = [len(returns) for returns in by_episode]
-    return {"greedy return": list(np.mean(by_episode, axis=1)), "episode returns": by_episode, "episodes": counts}
-
-
-def test_an_interval_covers_the_starts_that_all_seeds_share():
-    """The seeds agree, so all the doubt is that of a mean of two episodes: t(1) * 40."""
-    assert report.cell(row_of([[-10, -90]] * 3), "greedy return") == f"-50.00 ± {12.7062 * 40:.2f}"
-
-
-def test_a_difference_counts_only_the_luck_that_the_settings_do_not_share():
-    baseline = row_of([[0, 100, 500]] * 2)
-    assert report.difference(row_of([[5, 105, 505]] * 2), baseline, "greedy return") == "+5.00 (+5.00 to +5.00)"
-    assert "within the noise" in report.difference(row_of([[0, 100, 515]] * 2), baseline, "greedy return")
-
-
-def test_the_table_counts_the_episodes_and_says_what_its_intervals_cover(swept):
-    output = swept("2", "--", "--do", "more = {'episode_returns': [0, 2]}")[1].out
-    assert "| episodes | greedy return |" in output and "| 2 | 1.00 ± 12.71 |" in output and "episodes too" in output
-    assert "may miss the luck" in swept("2", "--", "--do", "more = {'episode_returns': [1]}")[1].out
+def test_the_table_counts_the_episodes_and_says_what_its_intervals_cover():
+    run_dir = write_run("run", [], eval_episodes=2)
+    (run_dir / "result.json").write_text(json.dumps({"steps": 1, "eval_return": -68, "train_seconds": 1}))
+    table = report.table(report.summarize({"mine": [run_dir] * 3}, seeds=3))
+    assert (
+        "| episodes | greedy return |" in table and "| 2 | -68.00 ± 0.00 |" in table and "no interval covers" in table
+    )
 
 
 def test_a_diverged_run_is_a_failure_every_time(swept):
@@ -129,7 +116,7 @@ def test_a_difference_has_welchs_interval_and_a_verdict():
     for values, verdict in (([2.0, 3, 7, 8], ", within the noise"), ([21.0, 22, 27, 28], "")):
         low, high = stats.ttest_ind(values, [1.0, 2, 3], equal_var=False).confidence_interval()
         expected = f"{np.mean(values) - 2:+.2f} ({low:+.2f} to {high:+.2f}){verdict}"
-        assert report.difference({"x": values}, {"x": [1.0, 2, 3]}, "x") == expected
+        assert report.difference(values, [1.0, 2, 3]) == expected
 
 
 def test_the_interquartile_mean_resamples_within_each_env():
