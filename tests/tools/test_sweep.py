@@ -311,6 +311,13 @@ def test_a_run_without_its_checkpoint_counts_for_its_own_flags_only(swept):
     assert swept("--", "--gamma", "0.99")[0] == 0
 
 
+def test_a_run_that_died_before_its_first_checkpoint_starts_afresh(swept):
+    dies_once = "if not list(folder.glob('died')): (folder / 'checkpoint.pt').rename(folder / 'died'); sys.exit(9)"
+    assert swept("--", "--do", dies_once)[0] == 1
+    status, output = swept("--", "--do", dies_once)
+    assert status == 0 and "starting" in output.err
+
+
 def test_a_larger_budget_goes_on_and_a_smaller_one_is_refused(swept):
     swept("--", "--total-timesteps", "10")
     for _ in range(2):
