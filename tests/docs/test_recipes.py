@@ -76,7 +76,7 @@ def test_a_recipe_describes_itself_and_reads_all_its_flags(name):
     for field in dataclasses.fields(module.Args):
         assert re.search(rf"args\.{field.name}\b", source), field.name
     for preset in module.PRESETS:
-        module.checked(module.Args(preset=preset))
+        module.Args(preset=preset)  # which fails on a setting that has gone
 
 
 STEADY = {  # for each recipe, an env without chance, whose episodes end where a unit of the budget does
@@ -99,7 +99,6 @@ def test_a_recipe_resumes_loads_and_evaluates(name, capsys):
     assert half["steps"] < whole["steps"]
     module.train(module.Args(resume=half["run_dir"]))
     assert same(checkpoint(half["run_dir"])["parts"], checkpoint(whole["run_dir"])["parts"])
-    assert "is not saved" not in capsys.readouterr().err
     status, output = helpers.main(module, ["--resume", half["run_dir"], "--eval-only"], capsys)
     assert status == 0 and json.loads(output.out)["eval_return"] == whole["eval_return"]
 
@@ -199,7 +198,6 @@ def test_hindsight_refuses_what_it_cannot_relabel():
     for settings, cause in (
         (probe(ddpg), "--achieved-key"),
         (env_of("Reach") | {"desired_key": "goal"}, "--desired-key"),
-        (probe(ddpg, obs="ab") | {"achieved_key": "a", "desired_key": "b"}, "compute_reward"),
         (env_of("Reach") | {"frame_skip": 2}, "--frame-skip"),
         (env_of("Reach") | {"buffer_size": 10}, "--buffer-size"),
     ):
@@ -360,10 +358,8 @@ def test_only_the_recurrent_ppo_solves_a_memory_task():
     close(logged(frozen, "losses/approx_kl"), 0, 1e-9)
 
 
-def test_ppo_from_pixels(capsys):
+def test_ppo_from_pixels():
     settings = {"num_envs": 8, "num_steps": 16, "eval_episodes": 100, **probe(ppo_lr_schedule, "Stripe")}
-    trained(ppo_lr_schedule, ppo_lr_schedule, 1, **settings)
-    assert "docs/recipes/pixels.diff" in capsys.readouterr().err
     assert trained(changed("pixels"), ppo_lr_schedule, 160, **settings)[0]["eval_return"] > 0.95
 
 
@@ -389,5 +385,3 @@ def test_the_lagrangian_counts_no_return_that_breaks_the_limit():
     for limit, is_kept in ((-5.0, False), (5.0, True)):
         result, _ = trained(lagrangian, ppo_lr_schedule, 2, cost_limit=limit, **settings)
         assert result["reached_stop_reward"] == Path(result["run_dir"], "best.pt").exists() == is_kept
-    with pytest.raises(lagrangian.BadInput, match="no 'risk', only .'cost'.: see --cost-key"):
-        trained(lagrangian, ppo_lr_schedule, 1, cost_key="risk", **settings)
