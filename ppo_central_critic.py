@@ -1068,9 +1068,10 @@ def read_checkpoint(run_dir: Any, name: str = "checkpoint.pt") -> dict:
 
 def restore_agent(agent: Agent, saved: dict) -> None:
     agent.load_state_dict(saved["parts"]["agent"])
-    if "fingerprint" in saved:
-        problem = "this script would act otherwise than the saved agent did: use the source_step_N.py of that run"
-        require(np.allclose(fingerprint(agent), saved["fingerprint"], rtol=1e-2, atol=1e-4), problem)
+    with reproducible(0):
+        answers = fingerprint(agent)
+    problem = "this script would act otherwise than the saved agent did: use the source_step_N.py of that run"
+    require(np.allclose(answers, saved.get("fingerprint", answers), rtol=1e-2, atol=1e-4), problem)
 
 
 def load(run_dir: Any, best: bool = False) -> Agent:
@@ -1078,7 +1079,7 @@ def load(run_dir: Any, best: bool = False) -> Agent:
     saved = read_checkpoint(run_dir, "best.pt" if best else "checkpoint.pt")
     with reproducible(0):  # making the networks draws random numbers
         agent = Agent(Args(**saved["args"]), saved["spaces"]).eval()
-        restore_agent(agent, saved)
+    restore_agent(agent, saved)
     return agent
 
 
