@@ -1,99 +1,214 @@
-"""--compile for the four scripts: turns a method, with its backward passes and Adam steps, into one graph."""
+"""--compile for the four scripts: turns a method, with its backward passes and Adam steps, into one graph.
 
+A compiled method does what the plain one does, but for rounding, or it stops with a sentence. Before each call, torch
+checks that the Python state which the graph assumed still holds, and the graph reads its tensors afresh.
+"""
+
+import itertools
 import os
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from functools import partial
-from importlib import import_module
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
-from torch.optim.adam import adam
+import torch._dynamo as dynamo
+from torch import Tensor, nn
+
+OLDEST_TORCH = "2.11"
+VARIANTS = 8  # the graphs that one module's method may need, such as with and without the actor's step
+OPTIONS = {
+    "fallback_random": True,  # the same random numbers as without compiling
+    "size_asserts": False,  # the shapes are checked once already, on the way in
+    "cpp.use_decompose_tanh": True,  # tanh(x) = 2 / (1 + exp(-2x)) - 1, which is quicker
+}
+DROPS_SCALAR_WRITES = torch.__version__ < "2.14.1"  # to a float64 scalar, silently, in a pass that can be switched off
+LEAKS_NONE = torch.__version__ < "2.16"  # after a weight without a gradient, it reads every None from that weight
+serial_numbers = itertools.count()
 
 
-def compile_methods(owner: Any, *names: str, error: type[Exception] = RuntimeError) -> None:
-    """Compiles the methods of these names, in the owner and in any of its modules."""
-    require_compiler(error)
-    modules = list(owner.modules()) if isinstance(owner, torch.nn.Module) else [owner]
-    for name in names:
-        owners = [module for module in modules if hasattr(module, name)]
-        owners = [module for module in owners if type(module) is type(owners[0])]
-        graph = one_graph(getattr(type(owners[0]), name), variants=8 * len(owners))
-        for module in owners:
-            setattr(module, name, partial(call_with_stand_ins, graph, module, {}))
+def compile_methods(owner: Any, update: str, *others: str, error: type[Exception] = RuntimeError) -> None:
+    """Compiles these methods of the owner, or else of its modules. Only the first may step optimisers.
+
+    What cannot be compiled is raised as `error`.
+    """
+    if torch.__version__ < OLDEST_TORCH:
+        raise error(f"--compile needs torch {OLDEST_TORCH} or later, not {torch.__version__}")
+    on_cpu = all(x.is_cpu for x in (owner.parameters() if isinstance(owner, nn.Module) else columns_of(owner)))
+    for name in (update, *others):
+        holders = [owner] if hasattr(owner, name) else [x for x in owner.modules() if hasattr(x, name)]
+        graph = one_graph(getattr(type(holders[0]), name), VARIANTS * len(holders), on_cpu)
+        for holder in holders:
+            setattr(holder, name, CompiledMethod(graph, holder, name, name == update, error))
+    if isinstance(owner, nn.Module) and type(owner).train is nn.Module.train:
+        vars(owner)["train"] = partial(set_mode, owner)
 
 
-def one_graph(function: Callable[..., Any], variants: int = 8) -> Callable[..., Any]:
+def one_graph(function: Callable[..., Any], variants: int, on_cpu: bool) -> Callable[..., Any]:
     """Compiles the function whole. What does not fit in one graph, or needs ever new ones, is an error."""
-    torch._dynamo.config.trace_autograd_ops = True  # lets the graph hold backward
-    torch._dynamo.config.record_runtime_overhead = False  # marks for the profiler, which slow every call
-    os.environ["TENSORIFY_PYTHON_SCALARS"] = "0"  # or torch 2.13 silently drops writes to a float64 scalar
-    torch._dynamo.config.specialize_float = True  # which the line above needs: a Python float is always a constant
-    options: Any = {
-        "fallback_random": True,  # the same random numbers as without compiling
-        "size_asserts": False,  # the shapes are checked once already, on the way in
-        "cpp_wrapper": not torch.cuda.is_initialized(),  # on the CPU, the code between the kernels becomes C++ too
-        "cpp.use_decompose_tanh": True,  # tanh(x) = 2 / (1 + exp(-2x)) - 1, which is quicker
-    }
-    limits: Any = {"recompile_limit": variants, "isolate_recompiles": True}  # an earlier run's graphs do not count
-    return torch.compile(function, fullgraph=True, options=options, **limits)
+    config: Any = dynamo.config
+    config.trace_autograd_ops = True  # lets the graph hold backward
+    config.record_runtime_overhead = False  # marks for the profiler, which slow every call
+    config.specialize_float = True  # a Python float is always a constant
+    config.recompile_limit = max(config.recompile_limit, variants)
+    if DROPS_SCALAR_WRITES:
+        os.environ["TENSORIFY_PYTHON_SCALARS"] = "0"
+        if hasattr(dynamo.utils, "_is_tensorify_enabled"):  # it may remember the variable from an earlier torch.compile
+            dynamo.utils._is_tensorify_enabled.cache_clear()
+
+    def call(*inputs: Any, **options: Any) -> Any:
+        return function(*inputs, **options)
+
+    # torch counts graphs by code object, so with a new one, those of earlier runs do not count.
+    call.__code__ = call.__code__.replace(co_name=f"{function.__name__}_{next(serial_numbers)}")
+    options: Any = OPTIONS | {"cpp_wrapper": on_cpu}  # there, the code between the kernels becomes C++ too
+    return torch.compile(call, fullgraph=True, options=options)
 
 
-def call_with_stand_ins(graph: Any, owner: Any, stand_ins: dict[str, Any], *inputs: Any, **options: Any) -> Any:
-    """Only while the graph runs, each Adam gives way to its stand-in. So schedulers and checkpoints see the Adam."""
-    for name, value in vars(owner).items():
-        if name not in stand_ins and type(value) in (torch.optim.Adam, torch.optim.AdamW):
-            stand_ins[name] = TraceableAdam(value)
-    for name, stand_in in stand_ins.items():
-        stand_in.read_settings()
-        vars(owner)[name] = stand_in
+class CompiledMethod:
+    def __init__(self, graph: Any, holder: Any, name: str, steps_optimizers: bool, error: type[Exception]) -> None:
+        self.graph, self.holder, self.name, self.error = graph, holder, name, error
+        self.steps_optimizers = steps_optimizers
+        self.is_new = True
+
+    def __call__(self, *inputs: Any, **options: Any) -> Any:
+        if self.is_new:
+            self.is_new = False
+            for column in columns_of(self.holder, *inputs):  # so that another budget or dataset reuses the code
+                dynamo.maybe_mark_dynamic(column, 0)
+        try:
+            with stand_ins(self.holder) if self.steps_optimizers else nullcontext():
+                return self.graph(self.holder, *inputs, **options)
+        except (dynamo.exc.TorchDynamoException, dynamo.exc.FailOnRecompileLimitHit) as failure:
+            raise self.error(explanation(failure, self.name)) from failure
+        finally:
+            if LEAKS_NONE:
+                dynamo.variables.ConstantVariable.create(None).source = None
+
+
+def explanation(failure: Exception, name: str) -> str:
+    text = str(failure)
+    if re.search(r"C\+\+ compile", text):
+        complaint = re.search(r"error: (?!\s*$).*", text.partition("Output:")[2])
+        detail = f" ({complaint[0]})" if complaint else ""
+        return f"--compile needs a recent C++ compiler and Python's headers, such as g++ and python3-dev{detail}"
+    if isinstance(failure, dynamo.exc.FailOnRecompileLimitHit) or "recompile" in text.partition("\n")[0].lower():
+        cause = "it reads a Python value that keeps changing, so keep that in an nn.Buffer"
+    elif re.search(r"zero_grad\(|torch[/\\]optim[/\\]", text):
+        cause = "an optimiser must be an Adam or AdamW without hooks, and an attribute of one of the agent's modules"
+    else:
+        cause = text.strip().partition("\n")[0]
+    places = re.findall(r'File "(.*)", line (\d+)', text.partition("from user code:")[2])
+    own = [f" at {path}:{line}" for path, line in places if path != __file__ and not path.startswith(torch.__path__[0])]
+    return f"--compile cannot compile {name}{own[-1] if own else ''}: {cause}. Change that, or drop --compile"
+
+
+def columns_of(*things: Any) -> Iterator[Tensor]:
+    """Those of a replay buffer or a dataset: the tensors in the dicts of an object that is no module."""
+    for thing in things:
+        if hasattr(thing, "__dict__") and not isinstance(thing, nn.Module | Tensor):
+            for value in vars(thing).values():
+                if isinstance(value, dict):
+                    yield from (x for x in value.values() if isinstance(x, Tensor) and x.dim())
+
+
+def set_mode(module: nn.Module, mode: bool = True) -> nn.Module:
+    """As Module.train, which spends most of its time in looking for parameters and buffers named `training`."""
+    vars(module)["training"] = mode
+    for child in module.children():
+        if type(child).train is nn.Module.train:
+            set_mode(child, mode)
+        else:
+            child.train(mode)
+    return module
+
+
+@contextmanager
+def stand_ins(holder: Any) -> Iterator[None]:
+    """Only while a graph runs, each Adam gives way to a stand-in. So schedulers and checkpoints see the Adam.
+
+    They are looked for in every call, since a script may replace an optimiser or a network at any time.
+    """
+    places = []
+    for module in holder.modules() if isinstance(holder, nn.Module) else [holder]:
+        if not type(module).__module__.startswith("torch."):  # torch's own layers hold no optimiser
+            places += [(vars(module), name, x) for name, x in vars(module).items() if is_plain_adam(x)]
     try:
-        return graph(owner, *inputs, **options)
+        for attributes, name, optimizer in places:
+            attributes[name] = TraceableAdam.of(optimizer)
+        yield
     finally:
-        for name, stand_in in stand_ins.items():
-            vars(owner)[name] = stand_in.optimizer
-        # Once it has traced a weight without a gradient, torch 2.13 would read every later None from that weight.
-        torch._dynamo.variables.ConstantVariable.create(None).source = None
+        for attributes, name, optimizer in places:
+            if isinstance(attributes.get(name), TraceableAdam):
+                attributes[name] = optimizer
+
+
+def is_plain_adam(x: Any) -> bool:
+    is_adam = type(x) is torch.optim.Adam or type(x) is torch.optim.AdamW
+    return is_adam and not (x._optimizer_step_pre_hooks or x._optimizer_step_post_hooks)
 
 
 class TraceableAdam:
-    """Steps an Adam's own state by torch's functional Adam. The optimiser's methods would each break the graph."""
+    """Takes Adam's step on an optimiser's own state. The optimiser's own methods would each break the graph."""
 
-    def __init__(self, optimizer: Any) -> None:
-        self.optimizer = optimizer
-        self.weights = []  # each with its moments, and the index of its group
-        for index, group in enumerate(optimizer.param_groups):
-            for x in group["params"]:
-                fresh = {"step": x.new_zeros(()), "exp_avg": torch.zeros_like(x), "exp_avg_sq": torch.zeros_like(x)}
-                optimizer.state[x] = optimizer.state[x] or fresh
-                self.weights.append((x, optimizer.state[x], index))
+    known: WeakKeyDictionary = WeakKeyDictionary()
 
-    def read_settings(self) -> None:
-        """What a schedule moves goes in as a tensor, since each new Python number would need a new graph."""
-        self.settings = []
-        for group in self.optimizer.param_groups:
-            as_tensor = group["params"][0].new_tensor
-            fixed = {x: group[x] for x in ("eps", "weight_decay", "decoupled_weight_decay", "amsgrad", "maximize")}
-            lr = max(group["lr"], 1e-30)  # this form of Adam divides by the rate
-            beta1, beta2 = group["betas"]
-            self.settings.append(dict(fixed, lr=as_tensor(lr), beta1=as_tensor(beta1), beta2=beta2))
+    def __init__(self) -> None:
+        self.groups: list[dict[str, Any]] = []
+        self.states: list[list[dict[str, Tensor]]] = []  # by group and weight
+        self.scheduled: list[Tensor] = []  # by group, [lr, beta1]: as Python numbers, each value would need a graph
+        self.last_scheduled: list[tuple[float, float]] = []
+
+    @classmethod
+    def of(cls, optimizer: Any) -> "TraceableAdam":
+        if optimizer not in cls.known:
+            cls.known[optimizer] = cls()
+        stand_in = cls.known[optimizer]
+        stand_in.groups = groups = optimizer.param_groups
+        stand_in.states = [[state_of(x, group, optimizer) for x in group["params"]] for group in groups]
+        scheduled = [(float(group["lr"]), float(group["betas"][0])) for group in groups]
+        if scheduled != stand_in.last_scheduled:
+            device = groups[0]["params"][0].device
+            stand_in.scheduled = [torch.tensor(x, dtype=torch.float64).to(device, non_blocking=True) for x in scheduled]
+            stand_in.last_scheduled = scheduled
+        return stand_in
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        for x, _, _ in self.weights:
-            x.grad = None
+        for group in self.groups:
+            for x in group["params"]:
+                x.grad = None if set_to_none or x.grad is None else torch.zeros_like(x)
 
     @torch.no_grad()
     def step(self) -> None:
-        for x, state, group_index in self.weights:
-            if x.grad is not None:
-                mean, square, step = state["exp_avg"], state["exp_avg_sq"], state["step"]
-                settings = self.settings[group_index]
-                adam([x], [x.grad], [mean], [square], [], [step], foreach=False, capturable=True, **settings)
+        for group, states, scheduled in zip(self.groups, self.states, self.scheduled, strict=True):
+            pairs = [(x, state) for x, state in zip(group["params"], states, strict=True) if x.grad is not None]
+            if pairs:
+                adam_step(pairs, group, scheduled)
 
 
-def require_compiler(error: type[Exception]) -> None:
-    if torch.__version__ < "2.13":
-        raise error(f"--compile needs torch 2.13 or later, not {torch.__version__}")
-    try:
-        import_module("torch._inductor.cpp_builder").get_cpp_compiler()
-    except RuntimeError as cause:
-        raise error("--compile needs a C++ compiler: install g++, or name another in the variable CXX") from cause
+def state_of(x: Tensor, group: dict[str, Any], optimizer: Any) -> dict[str, Tensor]:
+    state = optimizer.state[x]
+    if not state:
+        moments = ["exp_avg", "exp_avg_sq"] + ["max_exp_avg_sq"] * group["amsgrad"]
+        state.update({name: torch.zeros_like(x) for name in moments}, step=torch.zeros((), device=x.device))
+    return state
+
+
+def adam_step(pairs: list[tuple[Any, dict[str, Tensor]]], group: dict[str, Any], scheduled: Tensor) -> None:
+    """As torch's functional Adam, whose compiled form takes the powers of the betas anew for every weight's element."""
+    lr, beta1, beta2, decay = scheduled[0], scheduled[1], group["betas"][1], group["weight_decay"]
+    steps = torch.stack([state["step"].add_(1).to(scheduled) for _, state in pairs])
+    step_size, correction = torch.stack([lr / (1 - beta1**steps), (1 - beta2**steps).rsqrt()]).float()
+    for i, (x, state) in enumerate(pairs):
+        grad = -x.grad if group["maximize"] else x.grad
+        if decay and group["decoupled_weight_decay"]:
+            x.mul_(1 - lr * decay)
+        elif decay:
+            grad = grad + decay * x
+        mean = state["exp_avg"].add_((1 - beta1) * (grad - state["exp_avg"]))
+        square = state["exp_avg_sq"].mul_(beta2).add_((1 - beta2) * grad * grad)
+        if group["amsgrad"]:
+            square = state["max_exp_avg_sq"].clamp_(min=square)
+        x.sub_(step_size[i] * mean / (square.sqrt() * correction[i] + group["eps"]))

@@ -1,23 +1,24 @@
-"""--compile gives the plain run's results, or fails loudly. Most tests trace the graphs, but skip the C++."""
+"""--compile gives the plain run's results, or stops with a sentence. Most tests trace the graphs, but skip the C++."""
 
-from functools import partial
+import copy
+import os
+import shutil
+import sys
 
 import pytest
 import torch
-from torch._dynamo.exc import TorchDynamoException
+from torch import nn
 from torch._dynamo.utils import counters
-from torch._inductor.cpp_builder import cpp_compiler_search
-from torch.optim.lr_scheduler import OneCycleLR
 
 import cql
 import ddpg
 import ppo_central_critic as central
 import ppo_lr_schedule as ppo
-from helpers import SCRIPTS, budget, checkpoint, close, each, probe, train, weights
-from test_changed_copies import after_init
-from test_schedules import add_link
+from helpers import ENVIRONMENT, budget, checkpoint, close, flags, probe, run, small, train, weights
+from reference_rl.compiling import compile_methods
 
 pytestmark = pytest.mark.slow
+needs_compiler = pytest.mark.skipif(not shutil.which("g++"), reason="needs g++")
 TINY = {"hidden_sizes": (4,), "eval_episodes": 0}
 SCHEDULED = {  # with every rate on the move
     ddpg: {"anneal_lr_after": 0, "prioritized": True, "utd_ratio": 0.2, "weight_decay": 0.01},
@@ -37,15 +38,13 @@ def backend(monkeypatch):
 
 
 def layout(run_dir):
-    saved = checkpoint(run_dir)
-    groups = [x["param_groups"] for x in saved["parts"].values() if "param_groups" in x]
-    return list(saved["parts"]["agent"]), sorted(saved["numbers"]), groups
+    parts = checkpoint(run_dir)["parts"]
+    return list(parts["agent"]), [x["param_groups"] for x in parts.values() if "param_groups" in x]
 
 
 @pytest.mark.parametrize(("script", "graphs"), [(ddpg, 4), (cql, 3), (ppo, 2), (central, 2)])
-def test_a_compiled_run_is_the_plain_one_and_resumes_as_one(script, graphs, backend, monkeypatch):
+def test_a_compiled_run_is_the_plain_one_and_resumes_as_one(script, graphs, backend):
     backend("aot_eager")
-    add_link(monkeypatch, lambda x: OneCycleLR(x, 1e-2, total_steps=9))  # in ppo_lr_schedule, it moves the momentum
     settings = TINY | SCHEDULED[script] | ({} if script is central else probe(script, "Walk"))
     for folder in ("plain", "compiled"):
         train(script, 3, run_dir=folder, compile=folder == "compiled", **settings)
@@ -54,15 +53,87 @@ def test_a_compiled_run_is_the_plain_one_and_resumes_as_one(script, graphs, back
     assert layout("compiled") == layout("plain") and counters["stats"]["unique_graphs"] == graphs
 
 
+@needs_compiler
 def test_the_real_compiler_gives_the_plain_run():
-    try:
-        ppo.require_compiler()
-    except ppo.BadInput as error:
-        pytest.skip(str(error))
     for folder in ("plain", "compiled"):
         train(ppo, 1, run_dir=folder, update_epochs=1, **TINY)
         ppo.train(ppo.Args(resume=folder, compile=folder == "compiled", total_timesteps=120))
     close(weights("compiled"), weights("plain"), 1e-4)
+
+
+def test_another_budget_gives_the_same_graph(backend):
+    codes = []
+    backend(lambda graph, inputs: codes.append(graph.code) or graph)
+    for rows in (600, 900):
+        args, spaces = ddpg.Args(total_timesteps=rows), {"obs_size": 2, "low": [0.0]}
+        buffer = ddpg.ReplayBuffer(args, spaces, torch.device("cpu"))
+        buffer.size.fill_(1)
+        compile_methods(buffer, "sample")
+        buffer.sample()
+    assert len(codes) == 2 and codes[0] == codes[1] and "600" not in codes[0]
+
+
+class Learner(nn.Module):
+    """What researchers' copies do, in miniature."""
+
+    def __init__(self, make_optimizer=torch.optim.Adam, also=None):
+        super().__init__()
+        self.make_optimizer, self.also = make_optimizer, also
+        self.count, self.turn = 0, False
+        self.total = nn.Buffer(torch.zeros((), dtype=torch.float64))
+        self.renew()
+
+    def renew(self):
+        self.net = nn.Linear(2, 1)
+        self.optimizer = self.make_optimizer(self.net.parameters(), 0.05)
+
+    def update(self):
+        self.optimizer.zero_grad()
+        (self.net(torch.ones(2)) - 1).square().sum().backward()
+        self.optimizer.step()
+        if self.also:
+            self.also(self)
+
+
+def outcome(compiled, meanwhile=None, **options):
+    torch.manual_seed(0)
+    learner = Learner(**options)
+    learner.inner = Learner()
+    if compiled:
+        compile_methods(learner, "update", error=ddpg.BadInput)
+    for step in range(24):
+        if meanwhile and step % 2 == 1 and step < 21:  # more often than torch would compile anew
+            meanwhile(learner)
+        learner.update()
+    steps = [state["step"].item() for state in learner.optimizer.state.values()]
+    return [*torch.cat([x.flatten() for x in learner.state_dict().values()]).tolist(), *steps]
+
+
+def two_groups(weights, lr):
+    first, second = weights
+    groups = [{"params": [first], "weight_decay": 0.3}, {"params": [second], "lr": 0.2, "amsgrad": True}]
+    return torch.optim.AdamW(groups, lr, betas=(0.8, 0.5))
+
+
+def with_a_hook(weights, lr):
+    optimizer = torch.optim.Adam(weights, lr)
+    optimizer.register_step_post_hook(lambda *_: None)
+    return optimizer
+
+
+def new_adam(self):
+    self.optimizer = torch.optim.Adam(self.net.parameters(), 0.05)
+
+
+def move_the_rate_and_momentum(self):
+    group = self.optimizer.param_groups[0]
+    group.update(lr=0.8 * group["lr"], betas=(0.9 * group["betas"][0], 0.999))
+
+
+def flip_a_flag(self):
+    self.turn = not self.turn
+    if self.turn:
+        self.total.add_(1)
 
 
 def count_in_python(self):
@@ -70,86 +141,111 @@ def count_in_python(self):
     self.total.add_(self.count)
 
 
-def count_in_a_float64_scalar(self):
-    self.total.add_(2)
-
-
-def branch_on_a_counter(self):
-    self.turn = not self.turn
-    if self.turn:
+def branch_on_a_weight(self):
+    if self.net.bias.sum() > 0:
         self.total.add_(1)
 
 
-def branch_on_a_loss(self):
-    if self.extra.sum() > 0:
-        self.total.add_(1)
+CHANGES = {
+    "several groups": {"make_optimizer": two_groups},
+    "a loss to maximise": {"make_optimizer": lambda *x: torch.optim.Adam(*x, maximize=True, weight_decay=0.1)},
+    "a new Adam": {"meanwhile": new_adam},
+    "a new network": {"meanwhile": Learner.renew},
+    "a cleared state": {"meanwhile": lambda self: self.optimizer.state.clear()},
+    "a loaded state": {"meanwhile": lambda x: x.optimizer.load_state_dict(copy.deepcopy(x.optimizer.state_dict()))},
+    "a scheduler": {"meanwhile": move_the_rate_and_momentum},
+    "an Adam in a submodule": {"also": lambda self: self.inner.update()},
+    "a new submodule": {"also": lambda x: x.inner.update(), "meanwhile": lambda x: setattr(x, "inner", Learner())},
+    "a flag that flips": {"also": flip_a_flag},
+}
 
 
-def step_another(name):
-    def step(self):
-        getattr(self, name).zero_grad()
-        self.extra.square().sum().backward()
-        getattr(self, name).step()
-        self.total.add_(self.extra.grad.sum())
-
-    return step
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_researchers_change_gives_the_plain_result(change, backend):
+    backend("aot_eager")
+    close(outcome(True, **CHANGES[change]), outcome(False, **CHANGES[change]), 1e-4)
 
 
 @pytest.mark.parametrize(
-    ("change", "works"),
+    ("options", "cause"),
     [
-        (count_in_python, False),
-        (count_in_a_float64_scalar, True),
-        (branch_on_a_counter, True),
-        (branch_on_a_loss, False),
-        (step_another("adam"), True),
-        (step_another("sgd"), False),
+        ({"also": count_in_python}, "keeps changing.*nn.Buffer"),
+        ({"also": branch_on_a_weight}, r"at .*test_compile.py:\d+: Data-dependent"),
+        ({"make_optimizer": torch.optim.SGD}, "must be an Adam"),
+        ({"make_optimizer": with_a_hook}, "without hooks"),
     ],
 )
-def test_a_researchers_change_works_or_fails_loudly(change, works, backend, monkeypatch):
-    def add_state(agent):
-        agent.count, agent.turn = 0, False
-        agent.total = torch.nn.Buffer(torch.zeros((), dtype=torch.float64))
-        agent.extra = torch.nn.Parameter(torch.ones(2))
-        agent.adam, agent.sgd = torch.optim.Adam([agent.extra], 0.01), torch.optim.SGD([agent.extra], 0.01)
+def test_what_cannot_be_compiled_stops_with_a_sentence(options, cause, backend):
+    backend("eager")
+    with pytest.raises(ddpg.BadInput, match=f"^--compile cannot compile update.*{cause}.*drop --compile$"):
+        outcome(True, **options)
 
-    def total(compiled):
-        agent = ppo.Agent(ppo.Args(**TINY), {"obs_size": 1, "counts": 2, "start": 0, "dtype": "int64"})
-        if compiled:
-            ppo.compile_updates("update", agent)
-        for _ in range(12):
-            agent.update()
-        return agent.total.item()
 
-    backend("aot_eager")
-    after_init(monkeypatch, ppo.Agent, add_state)
-    monkeypatch.setattr(ppo.Agent, "update", change)
-    if works:
-        close(total(compiled=True), total(compiled=False), 1e-3)
-    else:
-        with pytest.raises((TorchDynamoException, torch._dynamo.exc.FailOnRecompileLimitHit)):
-            total(compiled=True)
+def test_an_earlier_compile_in_the_process_loses_no_write_to_a_scalar():
+    program = """
+import torch
+from reference_rl.compiling import compile_methods
+plain = torch.compile
+plain(lambda x: x + 1, backend="aot_eager")(torch.ones(2))
+torch.compile = lambda function, options, **rest: plain(function, backend="aot_eager", **rest)
+class Counter(torch.nn.Module):
+    def update(self):
+        self.total.add_(2)
+counter = Counter()
+counter.total = torch.nn.Buffer(torch.zeros((), dtype=torch.float64))
+compile_methods(counter, "update")
+counter.update()
+print(counter.total.item())
+"""
+    environment = {name: x for name, x in ENVIRONMENT.items() if name != "TENSORIFY_PYTHON_SCALARS"}
+    assert run([sys.executable, "-c", program], env=environment).stdout == "2.0\n"
 
 
 def test_a_weight_without_a_gradient_leaves_later_graphs_alone(backend):
+    def with_a_spare(weights, lr):
+        return torch.optim.Adam([*weights, nn.Parameter(torch.ones(1))], lr)
+
     backend("eager")
-    train(cql, 1, compile=True, updates_per_iter=1, **TINY)  # without --lagrange-target, its multiplier has none
-    assert ddpg.one_graph(lambda x: (x + 1, None))(torch.zeros(())) == (1, None)
+    outcome(True, make_optimizer=with_a_spare)
+    assert torch.compile(lambda x: (x + 1, None), options={})(torch.zeros(())) == (1, None)
 
 
-def test_a_rate_of_zero_moves_nothing(backend):
-    backend("aot_eager")
-    settings = {"learning_rate": 0.0, "vf_coef": 0.0, "update_epochs": 1, **TINY}  # the critic's gradient is 0 too
-    close(*(weights(train(ppo, 1, compile=x, **settings)["run_dir"]) for x in (True, False)))
+def test_the_modes_still_switch():
+    class Frozen(nn.Dropout):
+        def train(self, mode=True):
+            return super().train(False)
+
+    learner = Learner()
+    learner.layers = nn.Sequential(nn.Dropout(), Frozen())
+    compile_methods(learner, "update")
+    assert [x.training for x in learner.train().layers] == [True, False]
+    assert not any(x.training for x in learner.eval().modules())
 
 
-@each(SCRIPTS)
-@pytest.mark.parametrize("lack", ["C\\+\\+ compiler", "torch 2.13"])
-def test_what_is_missing_is_named_before_any_work(script, lack, monkeypatch, tmp_path):
-    if "torch" in lack:
-        monkeypatch.setattr(torch, "__version__", torch.torch_version.TorchVersion("2.9.1"))
-    else:
-        monkeypatch.setattr("torch._inductor.cpp_builder.get_cpp_compiler", partial(cpp_compiler_search, ("nothing",)))
-    with pytest.raises(script.BadInput, match=f"--compile needs (a )?{lack}"):
-        train(script, compile=True)
-    assert not list(tmp_path.iterdir())
+@pytest.mark.parametrize(("on_cpu", "device"), [(True, "cpu"), (False, "meta")])
+def test_the_weights_device_decides_on_the_cpp_wrapper(on_cpu, device, monkeypatch):
+    asked = {}
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)  # as after any Adam step, where there is a GPU
+    monkeypatch.setattr(torch, "compile", lambda function, options, **_: asked.update(options))
+    compile_methods(Learner().to(device), "update")
+    assert asked["cpp_wrapper"] == on_cpu
+
+
+def test_an_old_torch_is_refused_before_any_work(monkeypatch):
+    monkeypatch.setattr(torch, "__version__", torch.torch_version.TorchVersion("2.9.1"))
+    with pytest.raises(ddpg.BadInput, match="--compile needs torch 2.11"):
+        train(ddpg, compile=True)
+    assert not os.listdir()
+
+
+@needs_compiler
+def test_a_compiler_that_cannot_build_is_refused_and_leaves_the_folder_free(tmp_path):
+    compiler = tmp_path / "g++"
+    failure = "echo 'fatal error: Python.h: No such file' >&2; exit 1"
+    compiler.write_text(f'#!/bin/sh\ncase "$*" in *.cpp*|*.h*) {failure};; esac\nexec {shutil.which("g++")} "$@"\n')
+    compiler.chmod(0o755)
+    environment = ENVIRONMENT | {"CXX": str(compiler), "TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "cache")}
+    settings = small(ppo, 1, run_dir="run", **TINY)
+    done = run([sys.executable, ppo.__file__, *flags(settings), "--compile"], 2, env=environment)
+    assert "needs a recent C++ compiler" in done.stderr.splitlines()[-1] and "Python.h" in done.stderr.splitlines()[-1]
+    assert ppo.train(ppo.Args(**settings))["steps"] == 40
