@@ -1,110 +1,143 @@
-"""Each script's rate on one CPU thread and on the GPU, beside its peers' on that GPU. Run nothing else meanwhile.
+"""Checks and times the four scripts on a GPU, with and without --compile. Run nothing else meanwhile.
 
-python benchmarks/devices.py --cleanrl cleanrl --cleanrl-python .venv-cleanrl/bin/python
+    python benchmarks/devices.py
+
+The checks of all cases run side by side, which also compiles them. Then each case is timed alone. The exit status is 1
+if a check fails.
 """
 
+import contextlib
 import io
-import json
-import math
-import os
+import multiprocessing
 import sys
 import tempfile
-from contextlib import redirect_stderr
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
-from importlib.util import find_spec
-from pathlib import Path
-from types import ModuleType
+from importlib import import_module
 from typing import Any, NamedTuple
 
 import torch
 import tyro
+from torch.overrides import TorchFunctionMode
 
-from compare import RATE_TAGS, measure_by_log
-from process import ROOT, measure
+from compiling import timed
+from process import ROOT
 
 sys.path.insert(0, str(ROOT))
-import cql
-import ddpg
-import ppo_central_critic as central
-import ppo_lr_schedule as ppo
+TOLERANCE = 0.02  # of the distance that training moved the weights; a wrong update is near 1
 
 
 class Case(NamedTuple):
-    script: ModuleType
-    label: str
+    script: str
     settings: dict[str, Any]
-    peer_steps: int = 0  # if Stable-Baselines3 and CleanRL can do the same work: their budget
-    cleanrl: str = ""  # CleanRL's file and flags for it
+    budget: str  # the flag that sets the run's length
+    short: int  # its value for a few updates
+    long: int  # and for a few seconds of work
 
 
-CASES = [
-    Case(ddpg, "defaults", {"learning_starts": 0}),
-    Case(ddpg, "paper", {"preset": "paper", "learning_starts": 0}),
-    Case(
-        ddpg,
-        "256 x 256, batch 256",
-        {"preset": "cleanrl", "learning_starts": 0, "policy_frequency": 1},
-        2001,
-        "ddpg_continuous_action.py --env-id Pendulum-v1 --learning-starts 100 --policy-frequency 1",
+CASES = {
+    "ddpg": Case("ddpg", {"learning_starts": 20}, "total_timesteps", 30, 1_100),
+    "long": Case("ddpg", {"preset": "long", "learning_starts": 20}, "total_timesteps", 32, 800),
+    "cql": Case("cql", {"random_steps": 2_000, "stop_iters": 1}, "updates_per_iter", 10, 600),
+    "locomotion": Case(
+        "cql", {"preset": "locomotion", "random_steps": 2_000, "stop_iters": 1}, "updates_per_iter", 10, 400
     ),
-    Case(ppo, "defaults", {}),
-    Case(ppo, "paper", {"preset": "paper"}),
-    Case(ppo, "4 envs x 128", {"preset": "cleanrl"}, 15_360, "ppo.py"),
-    Case(central, "defaults", {}),
-    Case(central, "paper", {"preset": "paper"}),
-    Case(cql, "defaults", {"random_steps": 1000}),
-    Case(cql, "paper", {"preset": "paper", "random_steps": 1000}),
-]
+    "ppo": Case("ppo_lr_schedule", {}, "stop_iters", 1, 25),
+    "central": Case("ppo_central_critic", {}, "stop_iters", 1, 15),
+}
 
 
 @dataclass
 class Args:
-    """Time the scripts on the CPU and on the GPU."""
+    """Check and time the scripts on a GPU."""
 
-    seconds: float = 8.0  # for each of the twenty cells of our own, after a warm-up
-    peer_share: float = 1.0  # of the peers' budgets; 0 leaves them out
-    cleanrl: Path | None = None  # a checkout of CleanRL, to time as well
-    cleanrl_python: Path | None = None  # with --cleanrl: the Python of a venv that has gymnasium 0.29.1
+    cases: tuple[str, ...] = tuple(CASES)
 
 
-def rate(case: Case, cuda: bool, seconds: float) -> float:
-    """Steps or updates a second. Short runs warm the device up, and find a budget that takes about that long."""
-    length = 1 if case.script in (ppo, central) else 5  # in iterations, or else in steps or updates
-    for aim in (seconds / 8, seconds, 0) if seconds else (0,):
-        budgets = {ddpg: {"total_timesteps": length}, cql: {"stop_iters": 1, "updates_per_iter": length}}
-        budget = budgets.get(case.script, {"stop_iters": length, "total_timesteps": 10**9})
-        with tempfile.TemporaryDirectory() as folder, redirect_stderr(io.StringIO()):
-            args = case.script.Args(run_dir=f"{folder}/run", eval_episodes=0, cuda=cuda, **case.settings | budget)
-            result = case.script.train(args)
-        length = max(length, math.ceil(length * aim / result["train_seconds"]))
-    return result["steps"] / result["train_seconds"]
+class CpuDraws(TorchFunctionMode):
+    """Takes every random number from the CPU's generator, so that runs on both devices draw the same ones."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if function in (torch.rand_like, torch.randn_like):
+            return function(args[0].cpu()).to(args[0].device)
+        if function is torch.Tensor.uniform_:
+            return args[0].copy_(function(args[0].cpu(), *args[1:], **kwargs))
+        if function in (torch.randint, torch.randperm):
+            return function(*args).to(kwargs.get("device"))
+        return function(*args, **kwargs)
 
 
-def peer_rates(case: Case, args: Args) -> list[float | None]:
-    """Stable-Baselines3's and CleanRL's, which both take the GPU by themselves."""
-    steps, script = int(args.peer_share * case.peer_steps), case.script.__name__
-    runs: list[Any] = [None, None]
-    if steps and find_spec("stable_baselines3"):
-        job = {"script": script, "env_id": "Pendulum-v1", "seed": 1, "steps": steps}
-        job |= {"goal": None, "every": None, "patience": 60, "warm_up": 100 * (case.script is ddpg)}
-        runs[0] = measure([sys.executable, str(ROOT / "benchmarks/peers.py"), json.dumps(job)], gpu=True)
-    if steps and args.cleanrl and args.cleanrl_python:
-        checkout, (file, *flags) = args.cleanrl.resolve(), f"{case.cleanrl} --total-timesteps {steps}".split()
-        command = [os.path.abspath(args.cleanrl_python), str(checkout / "cleanrl" / file), *flags]
-        runs[1] = measure_by_log(command, RATE_TAGS[script], checkout, gpu=True)
-    return [run and run["steps"] / run["train_seconds"] for run in runs]
+def train(case: Case, **settings: Any) -> dict[str, Any]:
+    script = import_module(case.script)
+    with contextlib.redirect_stderr(io.StringIO()):
+        return script.train(script.Args(**settings))
+
+
+def weights(case: Case, folder: str) -> torch.Tensor:
+    return torch.nn.utils.parameters_to_vector(import_module(case.script).load(folder).parameters()).detach()
+
+
+def distance(case: Case, folder: str, reference: str) -> float:
+    """Between two runs' weights, as a share of how far the second moved them from the seed's first ones."""
+    script = import_module(case.script)
+    agent = script.load(reference)
+    with script.reproducible(agent.args.seed):
+        first = torch.nn.utils.parameters_to_vector(script.Agent(agent.args, agent.spaces).parameters()).detach()
+    end = weights(case, reference)
+    return float((weights(case, folder) - end).norm() / (end - first).norm())
+
+
+def check(case: Case) -> tuple[float, float, bool]:
+    """The GPU's distance from the CPU, the compiled run's from the plain one, and whether runs change devices."""
+    short = case.settings | {case.budget: case.short, "eval_episodes": 0}
+    with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
+        with CpuDraws():
+            train(case, run_dir="cpu", **short)
+            train(case, run_dir="gpu", cuda=True, **short)
+        train(case, run_dir="plain", cuda=True, **short)
+        train(case, run_dir="compiled", cuda=True, compile=True, **short)
+        distances = distance(case, "gpu", "cpu"), distance(case, "compiled", "plain")
+
+        resumes = True
+        further = {"stop_iters": 2} if case.script == "cql" else {case.budget: 2 * case.short}
+        for folder, cuda in (("cpu", True), ("compiled", False)):
+            before = weights(case, folder)
+            result = train(case, resume=folder, cuda=cuda, compile=False, eval_episodes=1, **further)
+            resumes &= result["eval_return"] is not None and not torch.equal(weights(case, folder), before)
+    return *distances, resumes
+
+
+def rates(case: Case) -> list[float]:
+    settings = case.settings | {case.budget: case.long}
+    ways = {}, {"cuda": True}, {"cuda": True, "compile": True}
+    return [timed(import_module(case.script), settings | way)[0] for way in ways]
 
 
 def main() -> None:
     args = tyro.cli(Args)
+    if unknown := set(args.cases) - set(CASES):
+        sys.exit(f"error: there is no case {unknown.pop()}: choose from {', '.join(CASES)}")
     if not torch.cuda.is_available():
         sys.exit("error: torch finds no GPU")
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}; steps or updates a second")
-    print("| Script | Sizes | CPU | --cuda | Stable-Baselines3 | CleanRL |\n" + "|---" * 6 + "|")
-    for case in CASES:
-        rates = [*(rate(case, cuda, args.seconds) for cuda in (False, True)), *peer_rates(case, args)]
-        cells = [case.script.__name__, case.label, *(f"{x:,.1f}" if x else "" for x in rates)]
+    header = "Case", "GPU from CPU", "Compiled from plain", "Resumes", "One core", "--cuda", "--cuda --compile"
+    print(f"| {' | '.join(header)} |\n" + "|---" * len(header) + "|", flush=True)
+    workers = {name: ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) for name in args.cases}
+    checks = {name: worker.submit(check, CASES[name]) for name, worker in workers.items()}
+    errors = {name: future.exception() for name, future in checks.items()}  # which waits for them all
+    passed = not any(errors.values())
+    for name, worker in workers.items():
+        with worker:
+            if errors[name]:
+                print(f"| {name} | {errors[name]!r} |", flush=True)
+                continue
+            *distances, resumes = checks[name].result()
+            passed &= resumes and max(distances) < TOLERANCE
+            speeds = worker.submit(rates, CASES[name]).result()
+        cells = name, *(f"{x:.1e}" for x in distances), "yes" if resumes else "NO", *(f"{x:,.0f}" for x in speeds)
         print(f"| {' | '.join(cells)} |", flush=True)
+    sys.exit(0 if passed else 1)
 
 
 if __name__ == "__main__":

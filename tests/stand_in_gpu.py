@@ -1,7 +1,7 @@
 """A stand-in for a GPU: tensors over CPU memory that say they are on cuda, and keep CUDA's rules.
 
 They compute, refuse to mix with CPU tensors or to become numpy arrays, draw from a generator of their own, and count
-the copies in each direction. What it cannot show is speed, memory, or a kernel that CUDA lacks.
+the copies that wait for the device, in each direction. It cannot show speed, memory, or a missing kernel.
 """
 
 from collections import Counter
@@ -58,6 +58,8 @@ class StandIn(TorchFunctionMode):
         if function in _device._device_constructors() and kwargs.get("device") is None:
             kwargs["device"] = _device.CURRENT_DEVICE  # set by "with device:"
         to_gpu = bool(there) if kwargs.get("device") is None or name == "_parse_to" else is_gpu(kwargs["device"])
+        if there and name in ("nonzero", "where") and len(args) == 1:  # the host must learn the result's size
+            self.copies["from"] += 1
         if to_gpu and "device" in kwargs:
             kwargs["device"] = "cpu"
             self.copies["to"] += name in ("tensor", "as_tensor") and not there
@@ -82,10 +84,10 @@ class StandIn(TorchFunctionMode):
         return on_gpu(result) if to_gpu else result
 
     def move(self, name, tensor, *args, **kwargs):
-        device, dtype, *_ = torch._C._nn._parse_to(*args, **kwargs) if name == "to" else (name, None)
+        device, dtype, non_blocking, _ = torch._C._nn._parse_to(*args, **kwargs) if name == "to" else (name, None, 0, 0)
         was_on_gpu = isinstance(tensor, GpuTensor)
         goes_to_gpu = was_on_gpu if device is None else is_gpu(device)
-        self.copies["to" if goes_to_gpu else "from"] += was_on_gpu != goes_to_gpu
+        self.copies["to" if goes_to_gpu else "from"] += was_on_gpu != goes_to_gpu and not (non_blocking and goes_to_gpu)
         result = tensor.to(dtype or tensor.dtype, copy=was_on_gpu != goes_to_gpu)
         return on_gpu(result) if goes_to_gpu else result
 
@@ -114,5 +116,7 @@ def stand_in_gpu():
         patch.setattr(torch.cuda, "is_available", lambda: True)
         patch.setattr(torch.cuda, "is_initialized", lambda: True)
         patch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
-        patch.setattr(torch.cuda, "default_generators", (gpu.generator,))
+        patch.setattr(torch.cuda, "manual_seed", gpu.generator.manual_seed)
+        patch.setattr(torch.cuda, "get_rng_state", lambda device: gpu.generator.get_state())
+        patch.setattr(torch.cuda, "set_rng_state", lambda state, device: gpu.generator.set_state(state))
         yield gpu
