@@ -3,7 +3,7 @@
     python tools/remake_recipes.py           after a script has changed: carries every recipe over, by a three-way merge
     python tools/remake_recipes.py sac.py    makes sac.diff from this copy, which must come from today's script
 
-A merge that conflicts leaves NAME.py in the current folder. Mend the marked places, and give that file as above.
+A merge that conflicts leaves NAME.py in the current folder. Resolve the marked conflicts, and give that file as above.
 """
 
 import re
@@ -59,9 +59,9 @@ def merged(diff, sources):
 def store(name, changed):
     """Returns whether it could."""
     if "\n<<<<<<< " in changed:
-        if not Path(f"{name}.py").exists():  # or it may hold a mending that is half done
+        if not Path(f"{name}.py").exists():  # or it may hold work on the conflicts that is half done
             Path(f"{name}.py").write_text(changed, encoding="utf-8")
-        print(f"{name}: mend the conflicts in {name}.py, and give that file")
+        print(f"{name}: resolve the conflicts in {name}.py, and give that file")
         return False
     script = re.search(r'\nALGORITHM = "(\w+)"', changed)[1] + ".py"
     diff = make_diff(script, (SCRIPTS / script).read_text(encoding="utf-8"), changed)

@@ -21,7 +21,6 @@ import helpers
 import ppo_central_critic as central
 import ppo_lr_schedule as ppo
 from helpers import ROOT, SCRIPTS, each, result_of, run
-from test_docs import BUDGETS
 
 BOX = {"obs_size": 1, "low": [-1.0], "high": [1.0], "dtype": "float32"}
 TWO_ACTIONS = {"counts": 2, "start": 0, "dtype": "int64"}
@@ -57,9 +56,7 @@ def ddpg_column(terminated):
     agent, buffer = ddpg.Agent(args, BOX), ddpg.ReplayBuffer(args, BOX, torch.device("cpu"))
     agent.actor, agent.target_actor = linear([0]), linear([0])
     critic, target = agent.critics[0].net, agent.target_critics[0].net = linear([1, 2]), linear([1, 2])
-    agent.online_weights = agent.actor.weight, critic.weight
-    agent.target_weights = agent.target_actor.weight, target.weight
-    agent.actor_optimizer, agent.critic_optimizer = (torch.optim.SGD([x], 0.1) for x in agent.online_weights)
+    agent.actor_optimizer, agent.critic_optimizer = (torch.optim.SGD([x.weight], 0.1) for x in (agent.actor, critic))
     ends = tensor([terminated]), tensor([not terminated])
     buffer.add(tensor([[1.0]]), tensor([[0.5]]), tensor([1.0]), tensor([[3.0]]), *ends)
 
@@ -75,7 +72,7 @@ def test_the_ddpg_lessons_update():
 def ppo_column(terminated):
     states, ends = torch.eye(3), tensor([[False], [True]])
     flags = {"terminated": ends & terminated, "truncated": ends & (not terminated)}
-    rollout = ppo.Rollout(None, None, torch.ones(2, 1), None, acted=None, **flags)
+    rollout = ppo.Rollout(None, None, torch.ones(2, 1), None, **flags)
     value = tensor([[2], [1.5], [2]])
     advantage = ppo.gae(rollout, value[:2], value[1:], gamma=0.9, gae_lambda=0.5)[:, 0]
 
@@ -85,7 +82,7 @@ def ppo_column(terminated):
     first_actions, old_value = torch.zeros(2, 1, dtype=torch.long), value[:2, 0]
     metrics = agent.update(ppo.Batch(states[:2], first_actions, old_log_prob, advantage, old_value + advantage, None))
     slope = -old_log_prob.grad[1] / 1.4  # the ratio is exp(log_prob - old_log_prob)
-    return advantage[1], advantage[0], metrics["losses/policy_loss"], slope, metrics["losses/value_loss"]
+    return advantage[1], advantage[0], metrics["policy_loss"], slope, metrics["value_loss"]
 
 
 def test_the_ppo_lessons_update():
@@ -110,7 +107,7 @@ def second_agents_advantages(critic, state, actions, reward, terminated):
         for own in actions.T
     ]
     with torch.no_grad():
-        return team.batch(1, rollouts[1], *team.joined_views(rollouts)).advantage
+        return team.batch(1, rollouts[1], *team.team_views(rollouts)).advantage
 
 
 def test_the_central_critic_lessons_update():
@@ -134,7 +131,7 @@ def cql_column(terminated):
     agent.target_critic.twins = nn.ModuleList([linear([1, 0]), linear([1, 0])])
     agent.critic_optimizer = torch.optim.SGD(agent.critic.parameters(), 0.1)
     step = tensor([[1.0]]), tensor([[0.0]]), tensor([[1.0]]), tensor([[[3.0]]]), tensor([[terminated]])
-    with cql.seeded(0):
+    with cql.reproducible(0):
         metrics = agent.update(cql.Batch(*step, continues=tensor([[False]])), only_clone=False)
     return metrics["losses/cql_gap"], metrics["losses/qf_loss"] / 2, *agent.critic.twins[0].weight[0]
 
@@ -157,10 +154,18 @@ def test_the_pseudocode_and_the_notation_name_what_the_script_has(script):
     assert len(names) > 8
 
 
+def test_the_ppo_lessons_added_scheduler_multiplies_the_chain():
+    added, anchor = re.search(r"```diff\n\+(.*\n) (.*\n)```", section(ppo, "The schedule")).groups()
+    Path("mine.py").write_text(Path(ppo.__file__).read_text().replace(anchor, added + anchor))
+    mine, optimizer = helpers.module_at(Path("mine.py").resolve()), torch.optim.SGD([torch.zeros(1)], 1.0)
+    mine.wind_forward(mine.make_schedulers(optimizer, mine.Args(lr_exp_decay=0.99), 100), 60)
+    assert optimizer.param_groups[0]["lr"] == pytest.approx(0.5 * 0.99**60)
+
+
 @each(SCRIPTS)
 def test_the_printed_result_has_the_scripts_fields(script, capsys):
     command, printed = re.findall(r"(?ms)^```(?:sh|text)\n(.*?)^```", section(script, "Run it"))
-    words = [*shlex.split(command)[2:], *BUDGETS[script].split(), "--eval-episodes", "1"]
+    words = [*shlex.split(command)[2:], *helpers.flags(helpers.small(script, 2))]
     result = json.loads(helpers.main(script, words, capsys)[1].out)
     assert json.loads(printed.splitlines()[-1]).keys() == result.keys()
 
@@ -200,7 +205,6 @@ def test_an_exercise_fits_its_script_and_its_answer_is_in_range(script, number):
 def test_an_exercise_gives_its_answer(script, number):
     changed, commands, answer = exercise(script, number)
     Path("mine.py").write_text(changed)
-    Path("benchmarks").symlink_to(ROOT / "benchmarks")
     for words in commands:
         is_check = "reference_rl.check" in words
         done = run([sys.executable, *words[1:]], status=int(is_check))

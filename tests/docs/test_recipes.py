@@ -87,13 +87,14 @@ STEADY = {  # for each recipe, an env without chance, whose episodes end where a
     "pixels": env_of("Picture"),
     "team-masks": {},
 }
+FEW_UPDATES = {ddpg: {"eval_every": 80, "utd_ratio": 0.1}, cql: {"updates_per_iter": 3}}
 
 
 @pytest.mark.parametrize("name", DIFFS)
 def test_a_recipe_resumes_loads_and_evaluates(name, capsys):
     module = changed(name)
     script = sys.modules[module.ALGORITHM]
-    settings = STEADY.get(name, probe(script, length=5)) | {"eval_every": 80 if script is ddpg else 2}
+    settings = STEADY.get(name, probe(script, length=5)) | {"eval_every": 2} | FEW_UPDATES.get(script, {})
     whole, _ = trained(module, script, 4, **settings)
     half = module.train(small_args(module, script, 4, **settings), on_evaluation=lambda steps, _: steps > 0)
     assert half["steps"] < whole["steps"]
@@ -267,6 +268,22 @@ def test_discrete_cql_counts_from_the_first_action_and_refuses_others():
     for action in (2, 0.5):
         with pytest.raises(discrete.BadInput, match="one whole number from -1 to 1"):
             agent.q_values([0.5], action)
+
+
+@pytest.mark.parametrize("is_lone", [False, True])
+def test_discrete_cql_takes_its_actions_from_the_data_or_the_flags(is_lone):
+    discrete = changed("discrete")
+    discrete.READERS = None if is_lone else discrete.READERS
+    obs, actions, ends = np.arange(4.0), np.array([3, 5, 4, 5]), np.ones(4, bool)
+    np.savez("log.npz", **dict(zip(cql.ARRAYS, (obs, actions, obs, obs + 0.5, ends, ~ends), strict=True)))
+
+    def choices(**bounds):
+        return discrete.Dataset(discrete.Args(dataset=("log.npz",), **bounds)).columns["action"][:, 0].tolist()
+
+    assert choices() == [0, 2, 1, 2]
+    assert choices(action_low=(1,), action_high=(9,)) == [2, 4, 3, 4]
+    with pytest.raises(discrete.BadInput, match="from 0 to 4"):
+        choices(action_low=(0,), action_high=(4,))
 
 
 def test_wsrl_warms_up_with_the_frozen_policy_and_then_leaves_the_data_behind():
