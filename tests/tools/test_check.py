@@ -67,7 +67,6 @@ def test_an_original_passes(script, only, checked):
         ("cql", "the density left out of the soft maximum", "density"),
         ("cql", "cloning that shuns the data", "cloning"),
         ("ppo_lr_schedule", "GAE without lambda", "gae"),
-        ("ppo_lr_schedule", "statistics moved before the epochs", "ratio"),
         ("ppo_lr_schedule", "no clip on the gradient", "gradient-clip"),
         ("ppo_central_critic", "absent agents trained on", "absence"),
         ("ppo_lr_schedule", "max for min in the clip", "clip"),
@@ -164,6 +163,13 @@ class Gaussian(Gaussian):
 def test_the_policy_for_a_box_is_checked_too(addition, name, verdict, checked):
     status, output = checked(source_of("ppo_lr_schedule", addition), "--only", name)
     assert status == (verdict == "FAIL") and re.search(f"{verdict}  {name} +expected .+ Box", output), output
+
+
+def test_inputs_that_change_after_the_old_log_probabilities_fail_the_ratio(checked):
+    source, old = source_of("ppo_lr_schedule"), "obs=obs,"
+    assert source.count(old) == 1
+    status, output = checked(source.replace(old, "obs=obs + 1,"), "--only", "ratio")
+    assert status == 1 and re.search(r"FAIL  ratio .+; found [1-9]e-0\d and [1-9]e-0\d", output), output
 
 
 RESETS_ITS_ACTOR = """
