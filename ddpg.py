@@ -619,8 +619,11 @@ def open_envs(args: Args) -> Iterator[Any]:
 
 
 def make_nth_env(args: Args, n: int) -> gym.Env:
-    if multiprocessing.parent_process():  # a spawned worker can send an error back only if it finds the class there
-        vars(sys.modules["__main__"])["BadInput"] = BadInput
+    if multiprocessing.current_process().name.startswith("Worker<"):  # one of --subprocess-envs
+        sys.stdout = sys.stderr  # stdout is for the result
+        vars(sys.modules["__main__"])["BadInput"] = BadInput  # or a spawned worker could not send this error back
+        if os.name != "nt":
+            os.setpgrp()  # Ctrl-C is for the main process, which saves and then ends its workers
     seed_all(mixed_seed(args.seed, n))  # a constructor may draw from the global generators
     return make_env(args)
 
@@ -706,7 +709,10 @@ class Run:
     closing = False
 
     def __init__(self, args: Args, agent: Agent, budget: int, on_evaluation: Any, **parts: Any) -> None:
-        self.args, self.agent, self.budget, self.on_evaluation = args, agent, budget, on_evaluation
+        self.args = args
+        self.agent = agent
+        self.budget = budget
+        self.on_evaluation = on_evaluation
         self.parts = parts  # saved beside the agent: anything that has a state_dict
         self.result: dict = {"eval_return": None, "train_seconds": 0.0}  # saved too; the loop may add to it
         name = re.sub(r"[^\w.-]", "-", f"{args.env_id}__{args.exp_name}__{args.seed}")
@@ -809,7 +815,7 @@ class Run:
 
     def evaluate(self) -> None:
         """Puts an evaluation's figures in the result and the logs, and keeps the best agent so far."""
-        if not self.evaluates:
+        if not self.evaluates:  # the figures of an earlier agent must not stand
             self.result |= {name: None for name in self.result if "eval_" in name}
         elif self.evaluated_at < self.steps and not self.signal_number:
             began = perf_counter()
@@ -851,7 +857,8 @@ class Run:
             "progress": (self.steps, plain(self.result)),
             "fingerprint": answers,
         }
-        self.writer.flush()
+        with suppress(OSError):  # a disk that is too full for the logs may yet hold a checkpoint
+            self.writer.flush()
         draft = self.dir / "checkpoint.partial"  # renamed once it is whole, so that a kill or a full disk loses nothing
         with open(draft, "wb") as file:
             torch.save(contents, file)

@@ -829,6 +829,9 @@ def conventions(agent: Agent) -> dict:
 
 
 def upgrade_checkpoint(saved: dict) -> None:
+    _, result = saved["progress"]
+    if "fingerprint" not in saved:  # release 0.2 stopped by train_return
+        result["fair_return"] = result.get("train_return")
     for part in saved["parts"].values():
         for group in part.get("param_groups", []):  # release 0.3 stored the annealed rate and its factor
             group.setdefault("initial_lr", group["lr"] / group.get("fade", 1))
@@ -851,7 +854,10 @@ class Run:
     closing = False
 
     def __init__(self, args: Args, agent: Agent, budget: int, on_evaluation: Any, **parts: Any) -> None:
-        self.args, self.agent, self.budget, self.on_evaluation = args, agent, budget, on_evaluation
+        self.args = args
+        self.agent = agent
+        self.budget = budget
+        self.on_evaluation = on_evaluation
         self.parts = parts  # saved beside the agent: anything that has a state_dict
         self.result: dict = {"eval_return": None, "train_seconds": 0.0}  # saved too; the loop may add to it
         name = re.sub(r"[^\w.-]", "-", f"{args.env_id}__{args.exp_name}__{args.seed}")
@@ -954,7 +960,7 @@ class Run:
 
     def evaluate(self) -> None:
         """Puts an evaluation's figures in the result and the logs, and keeps the best agent so far."""
-        if not self.evaluates:
+        if not self.evaluates:  # the figures of an earlier agent must not stand
             self.result |= {name: None for name in self.result if "eval_" in name}
         elif self.evaluated_at < self.steps and not self.signal_number:
             began = perf_counter()
@@ -996,7 +1002,8 @@ class Run:
             "progress": (self.steps, plain(self.result)),
             "fingerprint": answers,
         }
-        self.writer.flush()
+        with suppress(OSError):  # a disk that is too full for the logs may yet hold a checkpoint
+            self.writer.flush()
         draft = self.dir / "checkpoint.partial"  # renamed once it is whole, so that a kill or a full disk loses nothing
         with open(draft, "wb") as file:
             torch.save(contents, file)

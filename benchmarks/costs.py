@@ -114,9 +114,9 @@ def formats() -> None:
 def with_full_buffer() -> None:
     """Saves a full buffer in ./run, or restores it if it is there."""
     settings: dict[str, Any] = {"resume": "run"} if Path("run").exists() else {"run_dir": "run"}
-    args = ddpg.Args(num_envs=1000, total_timesteps=10**6, **settings)
+    args = ddpg.Args(num_envs=1000, total_timesteps=10**6, eval_episodes=0, **settings)
     buffer = ddpg.ReplayBuffer(args, CHEETAH, CPU) if args.resume else full_buffer(args)
-    with ddpg.open_run(args, ddpg.Agent(args, CHEETAH).eval(), {"buffer": buffer}, 1, None) as run:
+    with ddpg.Run(args, ddpg.Agent(args, CHEETAH).eval(), 1, None, buffer=buffer).opened() as run:
         print(json.dumps({"seconds": median_seconds(3, run.save)[0]}))
 
 

@@ -88,7 +88,7 @@ TRIALS = {
         "scale_rewards: bool = False",
         reaches(-200 * 1e3, env_id="LargePendulum-v0", total_timesteps=5_000),
     ),
-    "floor": Trial("ddpg", "floor = pace *", "floor = 0 *", finds_a_late_goal),
+    "floor": Trial("ddpg", "floor = weight *", "floor = 0 *", finds_a_late_goal),
     "margin": Trial("ddpg", "pre_tanh.abs() - 2.5", "pre_tanh.abs()", reaches(-200, total_timesteps=5_000)),
     "first-value": Trial(
         "ppo_lr_schedule",
@@ -96,7 +96,7 @@ TRIALS = {
         "",
         reaches(450 * 1e-6, env_id="SmallCartPole-v0", eval_every=1, total_timesteps=30_000),
     ),
-    "fade": Trial("ppo_lr_schedule", "normalize.observe(obs, fade)", "normalize.observe(obs)", keeps_its_return),
+    "fade": Trial("ppo_lr_schedule", "(raw_obs, weight=lr_factor)", "(raw_obs)", keeps_its_return),
 }
 
 
