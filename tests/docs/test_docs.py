@@ -4,10 +4,8 @@ import importlib.util
 import json
 import re
 import shlex
-import shutil
 from pathlib import Path
 
-import h5py
 import numpy as np
 import onnxruntime
 import pytest
@@ -18,7 +16,7 @@ import ddpg
 import helpers
 import ppo_central_critic
 import ppo_lr_schedule
-from helpers import ROOT, SCRIPTS, SHARED_DATA, close, each, probe, train
+from helpers import ROOT, SCRIPTS, close, each, probe, train
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BY_FILE = {f"{script.__name__}.py": script for script in SCRIPTS}
@@ -32,14 +30,6 @@ BUDGETS = {  # a flag given twice takes its last value
 
 def blocks(page, language=r"\w+"):
     return re.findall(rf"(?ms)^```({language})\n(.*?)^```", Path(page).read_text())
-
-
-def write_d3rlpy_dump():
-    with h5py.File("dump.h5", "w") as file:
-        file["num_episodes"] = 2
-        for i in range(2):
-            columns = {"observations": np.ones((3, 2)), "actions": np.ones((3, 1)), "rewards": np.ones((3, 1))}
-            file.update({f"{name}_{i}": x for name, x in (columns | {"terminated": bool(i)}).items()})
 
 
 def run_line(line, is_long, capsys):
@@ -58,7 +48,6 @@ def run_line(line, is_long, capsys):
 @pytest.mark.slow
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_a_page_runs_from_top_to_bottom(page, capsys):
-    write_d3rlpy_dump()
     names = {}
     for language, text in blocks(page, "sh|python"):
         if module := re.match(r"# (\w+\.py)\n", text):
@@ -73,7 +62,7 @@ def test_a_page_runs_from_top_to_bottom(page, capsys):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_and_cited_tests_exist(page):
-    text, tests = page.read_text(), "".join(x.read_text() for x in (ROOT / "tests").glob("test_*.py"))
+    text, tests = page.read_text(), "".join(x.read_text() for x in (ROOT / "tests").rglob("test_*.py"))
     for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
         target = page.parent / path if path else page
         assert target.exists(), path
@@ -101,16 +90,6 @@ def test_the_adapter_for_a_gymnasium_env_of_several_agents():
     Path("gym_team.py").write_text(next(text for _, text in page if text.startswith("# gym_team.py")))
     result = train(ppo_central_critic, 5, env_id="gym_team:GymTeam", env_kwargs={"id": "probe_envs:Foraging-v0"})
     assert result["agent_returns"] == {"0": 1, "1": 2}
-
-
-@pytest.mark.parametrize("real", [False, True])
-def test_the_d3rlpy_recipe(real):
-    if real and not SHARED_DATA.exists():
-        pytest.skip("needs the sample datasets")
-    shutil.copy(SHARED_DATA / "d3rlpy/d3rlpy_v2_pendulum.h5", "dump.h5") if real else write_d3rlpy_dump()
-    exec(next(text for _, text in blocks(ROOT / "docs/datasets.md", "python") if "dump.h5" in text), {})
-    summary = cql.train(cql.Args(dataset="dump.npz", inspect=True))
-    close(list(summary.values()), [2388, 12, -1288.41] if real else [5, 2, 3], 0.006)
 
 
 @pytest.mark.slow
