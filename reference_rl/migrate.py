@@ -8,7 +8,6 @@ With --accept-dataset, a CQL run goes on with a dataset that has changed, or tha
 
 import filecmp
 import json
-import os
 import re
 import shutil
 import sqlite3
@@ -22,6 +21,8 @@ from typing import Any
 import filelock
 import torch
 
+from .whole_files import replacing
+
 FORMAT = 4
 Checkpoint = dict[str, Any]
 PPO_FLAGS = {"normalize_obs": True, "normalize_returns": True, "eval_sampled": False}
@@ -30,7 +31,7 @@ ADDED: dict[str, dict[str, Any]] = {  # flags that a run may lack, at the values
     | {"num_critics": 1, "normalize_obs": True},
     "cql": {"scale_rewards": False, "momentum": 0.9, "columns": "{}"}
     | {"peng_lambda": 1.0, "bc_weight": 0.0, "normalize_obs": True},
-    "ppo_lr_schedule": {"native_envs": True, "clip_vloss": False, "floor_adv_std": True, **PPO_FLAGS},
+    "ppo_lr_schedule": {"clip_vloss": False, "floor_adv_std": True, **PPO_FLAGS},
     "ppo_central_critic": {"critic_actions": True, **PPO_FLAGS},
 }
 RETIRED = {"calibration_rate": 0.0, "caution": 1, "recency": 1, "pessimistic": False, "all_spellings": True}  # when off
@@ -81,7 +82,7 @@ def upgraded(old: Checkpoint) -> tuple[Checkpoint, list[str]]:
     args = {name: x for name, x in args.items() if name not in RETIRED}
     agent = {name: x for name, x in parts["agent"].items() if not re.search(FROM_THE_SPACES, name)}
     for name in (name for name in agent if name.endswith(".std")):
-        # The old deviation held an epsilon. In the variance it fades as data comes, so no input jumps at a resume.
+        # The old deviation held an epsilon. In the variance it shrinks as data comes, so no input jumps at a resume.
         agent[name.removesuffix("std") + "var"] = agent[name].square()
     progress = old["progress"][0], old["progress"][-1]
     new = {"format_version": FORMAT, "algorithm": algorithm, "args": args, "spaces": old["spaces"], "numbers": {}}
@@ -97,7 +98,7 @@ def rename(state: dict[str, Any], pattern: str, replacement: str) -> None:
 
 
 def set_first_rate(optimizer: dict[str, Any], rate: float) -> None:
-    for group in optimizer["param_groups"]:  # its "lr" may have faded
+    for group in optimizer["param_groups"]:  # its "lr" may have been annealed
         group["initial_lr"] = float(rate)
 
 
@@ -190,15 +191,6 @@ def read(path: Path) -> Checkpoint:
     return saved
 
 
-def put(path: Path, write: Callable[[Path], Any]) -> None:
-    """Writes beside the file and then renames, so that an interrupt leaves the old one or the new one."""
-    draft = path.with_name("migration.partial")
-    write(draft)
-    with draft.open("ab") as file:
-        os.fsync(file.fileno())
-    draft.replace(path)
-
-
 def migrate(run_dir: str | Path, take_dataset: bool = False) -> list[str]:
     """Returns what its owner should know."""
     folder, path = Path(run_dir), Path(run_dir, "checkpoint.pt")
@@ -215,7 +207,8 @@ def migrate(run_dir: str | Path, take_dataset: bool = False) -> list[str]:
         if (version := old["format_version"]) == FORMAT:
             if take_dataset and old["args"].get("dataset"):
                 notes = accept_dataset(old)
-                put(path, lambda draft: torch.save(old, draft))
+                with replacing(path) as file:
+                    torch.save(old, file)
                 return notes
             return ["it has today's format already"]
         try:
@@ -230,9 +223,12 @@ def migrate(run_dir: str | Path, take_dataset: bool = False) -> list[str]:
         backup = folder / f"checkpoint.format-{version}.pt"
         while backup.exists() and not filecmp.cmp(backup, path, shallow=False):  # of an earlier state of this run
             backup = backup.with_suffix(".later.pt")
-        put(backup, lambda draft: shutil.copyfile(path, draft))
-        put(folder / "args.json", lambda draft: draft.write_text(json.dumps(new["args"], indent=2)))
-        put(path, lambda draft: torch.save(new, draft))
+        with path.open("rb") as original, replacing(backup) as file:
+            shutil.copyfileobj(original, file)
+        with replacing(folder / "args.json") as file:
+            file.write(json.dumps(new["args"], indent=2).encode())
+        with replacing(path) as file:
+            torch.save(new, file)
         return [f"migrated from format {version}; the old checkpoint is {backup.name}", *notes]
 
 

@@ -128,12 +128,15 @@ def main(script, words, capsys):
             script.main()
         except SystemExit as stop:
             status = stop.code
+        finally:
+            torch.set_flush_denormal(False)  # main sets it for the whole process
     return status, capsys.readouterr()
 
 
 def run_main(name, words, stderr):
     os.setsid()  # a group of its own, for signals that reach the workers too
-    signal.signal(signal.SIGHUP, signal.SIG_DFL)  # under `nohup pytest`, the script would rightly go on ignoring it
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)  # under `nohup pytest &`, the script would rightly ignore these two
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     os.dup2(os.open("stderr.txt", os.O_WRONLY | os.O_CREAT | os.O_TRUNC) if stderr is None else stderr.fileno(), 2)
     multiprocessing.set_start_method(None, force=True)
     script = sys.modules[name]

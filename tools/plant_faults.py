@@ -2,15 +2,16 @@
 
     python tools/plant_faults.py [ddpg cql ppo_lr_schedule ppo_central_critic]
 
-Tests that compare one file with another do not take part, since both could be wrong together.
+The tests that caught one must then pass on the script as it is. Tests that compare one file with another
+do not take part, since both could be wrong together.
 """
 
 import contextlib
 import importlib
 import io
 import multiprocessing
+import os
 import re
-import shutil
 import sys
 import tempfile
 from pathlib import Path
@@ -18,6 +19,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).resolve().parent.parent
+SLOW_IMPORTS = ("torch._dynamo", "torch.utils.tensorboard", "gymnasium", "tyro", "hypothesis", "reference_rl.datasets")
 TARGETS = {  # a fault: the text to find, and what takes its place
     "tau the wrong way round": ("slow.lerp_(fast, tau)", "slow.lerp_(fast, 1 - tau)"),
 }
@@ -118,33 +120,44 @@ def planted(script, fault):
     return source.replace(old, new)
 
 
-def failing_test(job):
-    """The first quick test to fail in a copy of the project that has the fault, if any."""
-    script, fault = job
-    with tempfile.TemporaryDirectory() as copy, contextlib.redirect_stdout(io.StringIO()) as output:
-        shutil.copytree(ROOT, copy, dirs_exist_ok=True, ignore=shutil.ignore_patterns(".*", "runs", "sweeps", "__pyc*"))
-        if fault:
-            Path(copy, f"{script}.py").write_text(planted(script, fault))
-        files = [f"{copy}/tests/test_{name}.py" for name in ("updates", script, "probes")]
-        files += [f"{copy}/tests/test_schedules.py"] if script == "ppo_lr_schedule" else []
-        others = " or ".join(name for name in FAULTS if name != script)
-        status = pytest.main(
-            [*files, "-n0", "-qx", "-m", "not slow", "-k", f"not ({others})", f"--basetemp={copy}/tmp"]
-        )
+def first_failure(script, source, selection):
+    """Runs the selected tests with this source as the script. Returns the first to fail, if any."""
+    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()) as output:
+        Path(folder, f"{script}.py").write_text(source)
+        sys.path.insert(0, folder)
+        importlib.import_module(script)  # before pytest puts the project first on the path
+        options = ["-qx", "--tb=no", "--assert=plain", "-o", "addopts=", "-p", "no:cacheprovider"]
+        status = pytest.main([*selection, *options, f"--basetemp={folder}/runs"])
     assert status in (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED), output.getvalue()
-    return re.search(r"FAILED \S*?::(\w+)", output.getvalue())[1] if status else None
+    return re.search(r"(?m)^FAILED (.*?)( - .*)?$", output.getvalue())[1] if status else None
+
+
+def quick_tests(script):
+    names = ["updates", script, *(["schedules"] if script == "ppo_lr_schedule" else []), "probes"]
+    others = " or ".join(name for name in FAULTS if name != script)
+    return [*(f"tests/algorithms/test_{name}.py" for name in names), "-m", "not slow", "-k", f"not ({others})"]
 
 
 def main():
-    jobs, wrong = [(script, fault) for script in sys.argv[1:] or FAULTS for fault in (None, *FAULTS[script])], 0
-    for script, fault in (job for job in jobs if job[1]):  # so that a line that has moved shows at once
-        planted(script, fault)
-    importlib.import_module("torch._dynamo")  # slow, and each job is forked from here
-    with multiprocessing.get_context("fork").Pool(maxtasksperchild=1) as pool:
-        for (script, fault), test in zip(jobs, pool.imap(failing_test, jobs), strict=True):
-            wrong += bool(fault) != bool(test)  # with no fault, every test must pass
-            print(f"{script}, {fault or 'no fault'}: {f'{test} fails' if test else 'all tests pass'}", flush=True)
-    sys.exit(f"{wrong} of {len(jobs)} outcomes are wrong" if wrong else 0)
+    sources = {script: {fault: planted(script, fault) for fault in FAULTS[script]} for script in sys.argv[1:] or FAULTS}
+    os.chdir(ROOT)
+    os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
+    for name in SLOW_IMPORTS:  # each job is forked from here
+        importlib.import_module(name)
+    wrong = 0
+    with multiprocessing.get_context("fork").Pool(1, maxtasksperchild=1) as pool:
+        for script, faulty in sources.items():
+            catchers = set()
+            for fault, source in faulty.items():
+                test = pool.apply(first_failure, (script, source, quick_tests(script)))
+                print(f"{script}, {fault}: {f'{test} fails' if test else 'NOT CAUGHT'}", flush=True)
+                wrong += not test
+                catchers |= {test} - {None}
+            original = (ROOT / f"{script}.py").read_text()
+            test = pool.apply(first_failure, (script, original, sorted(catchers) or quick_tests(script)))
+            print(f"{script}, no fault: {f'{test} FAILS' if test else 'those tests pass'}", flush=True)
+            wrong += bool(test)
+    sys.exit(f"{wrong} outcomes are wrong" if wrong else 0)
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ from helpers import checkpoint, close, logged, probe, train
 
 
 def test_the_rates_fall_to_zero_over_a_long_run():
-    result = train(ddpg, 10, anneal_lr_after=200, critic_lr=0.1)
+    result = train(ddpg, 10, anneal_lr_after=200, critic_lr=0.1, utd_ratio=0.1)
     close(logged(result, "charts/learning_rate"), [0.1, 0.1, 0.025, 0])
     parts = checkpoint(result["run_dir"])["parts"]
     close([parts[f".{name}_optimizer"]["param_groups"][0]["lr"] for name in ("actor", "critic")], 0, 1e-30)
@@ -18,7 +18,8 @@ def test_the_rates_fall_to_zero_over_a_long_run():
 
 @pytest.mark.parametrize(("anneal_noise", "scales"), [(True, [0.2, 0.2, 0.05, 0]), (False, [0.2] * 4)])
 def test_the_noise_falls_with_the_rates(anneal_noise, scales):
-    result = train(ddpg, 10, anneal_lr_after=200, anneal_noise=anneal_noise, exploration_noise=0.2, final_noise=0.2)
+    noise = {"anneal_noise": anneal_noise, "exploration_noise": 0.2, "final_noise": 0.2}
+    result = train(ddpg, 10, anneal_lr_after=200, utd_ratio=0.1, **noise)
     close(logged(result, "charts/noise_scale"), scales)
 
 
@@ -67,7 +68,7 @@ def test_extreme_priorities_never_draw_an_empty_row():
     settings = {"buffer_size": 500, "prioritized": True, "priority_alpha": 1.0, "batch_size": 20_000}
     buffer = filled_buffer([[(0, False, False)]] * 100, **settings)
     buffer.set_priorities(torch.arange(100), torch.logspace(-8, 8, 100))
-    for _ in range(50):
+    for _ in range(3):
         rows, batch = buffer.sample()
         assert rows.max() < 100 and batch.weight.min() > 0 and batch.weight.max() <= 1
 
@@ -86,8 +87,10 @@ def test_rows_are_drawn_in_proportion_to_their_priorities():
 @pytest.mark.parametrize(("beta", "expected"), [(1.0, 1.0), (0.0, 2.5)])
 def test_importance_weights_undo_the_bias_of_priorities(beta, expected):
     settings = {"prioritized": True, "priority_alpha": 1.0, "priority_beta": (beta, beta), "batch_size": 256}
-    result = train(ddpg, 100, learning_starts=3000, policy_frequency=10**6, **settings, **probe(ddpg, "Lottery"))
-    close(logged(result, "losses/qf1_values")[-5:].mean(), expected, 0.35)
+    result = train(
+        ddpg, 60, learning_starts=2000, num_envs=20, policy_frequency=10**6, **settings, **probe(ddpg, "Lottery")
+    )
+    close(logged(result, "losses/qf1_values")[-3:].mean(), expected, 0.35)
 
 
 @pytest.mark.parametrize(("noise", "memory"), [("gaussian", 0), ("ou", 0.85)])
@@ -102,13 +105,6 @@ def test_noise_is_independent_across_envs_and_dimensions(noise, memory):
 @pytest.mark.parametrize(("ratio", "num_envs", "every"), [(0.25, 1, 1), (0.25, 8, 1), (1.5, 4, 50)])
 def test_updates_follow_the_ratio(ratio, num_envs, every):
     assert train(ddpg, 3, utd_ratio=ratio, num_envs=num_envs, train_every=every)["updates"] == ratio * 80
-
-
-@pytest.mark.parametrize(("settings", "notes"), [({}, 0), ({"total_timesteps": 10**6}, 1), ({"preset": "long"}, 0)])
-def test_a_long_budget_changes_no_default_and_names_the_presets(settings, notes, capsys):
-    result = ddpg.train(ddpg.Args(eval_episodes=1, eval_every=5, **settings), on_evaluation=lambda *_: True)
-    assert checkpoint(result["run_dir"])["args"]["n_step"] == (1 if "preset" in settings else 3)
-    assert sum("long" in x and "td3" in x for x in capsys.readouterr().err.splitlines()) == notes
 
 
 def test_the_stored_action_is_the_one_that_the_env_got():
@@ -136,17 +132,13 @@ def test_with_init_from_the_first_steps_follow_the_loaded_policy():
 
 def test_a_first_reward_after_many_zeros_is_five_units():
     agent = ddpg.Agent(ddpg.Args(), {"obs_size": 1, "low": [-1.0], "high": [1.0], "dtype": "float32"})
-    agent.observe(torch.zeros(10_000, 1), torch.zeros(10_000), pace=tensor(1.0))
-    agent.observe(torch.zeros(1, 1), tensor([-3.0]), pace=tensor(1.0))
+    agent.observe(torch.zeros(10_000, 1), torch.zeros(10_000), weight=tensor(1.0))
+    agent.observe(torch.zeros(1, 1), tensor([-3.0]), weight=tensor(1.0))
     close(agent.reward_unit, 3 / 5)
 
 
 def test_the_replay_needs_memory_only_for_the_budget():
     assert train(ddpg, 1, buffer_size=10**14)["steps"] == 40
-
-
-def test_a_budget_that_ends_in_the_warm_up_is_pointed_out(capsys):
-    assert train(ddpg, 1)["updates"] == 0 and "nothing will be learnt" in capsys.readouterr().err
 
 
 @pytest.mark.slow

@@ -23,6 +23,10 @@ def pair_up(ours, theirs):
     return pairs
 
 
+def weights_of(*modules):
+    return [x for module in modules for x in module.parameters()]
+
+
 def record_gradients(*optimizers):
     seen = {}
     for optimizer in optimizers:
@@ -38,8 +42,10 @@ def test_ddpg_agrees_with_stable_baselines3():
     plain = {"layer_norm": False, "saturation_weight": 0.0, "target_noise": 0.0}
     agent = ddpg.Agent(ddpg.Args(hidden_sizes=(8, 8), actor_lr=1e-3, critic_lr=1e-3, tau=0.1, **plain), BOX)
     torch.manual_seed(0)
-    online = pair_up(agent.online_weights, [*model.actor.parameters(), *model.critic.parameters()])
-    targets = pair_up(agent.target_weights, [*model.actor_target.parameters(), *model.critic_target.parameters()])
+    online = pair_up(weights_of(agent.actor, agent.critics), weights_of(model.actor, model.critic))
+    targets = pair_up(
+        weights_of(agent.target_actor, agent.target_critics), weights_of(model.actor_target, model.critic_target)
+    )
     seen = record_gradients(
         agent.actor_optimizer, agent.critic_optimizer, model.actor.optimizer, model.critic.optimizer
     )
@@ -64,7 +70,7 @@ def random_rollout(spaces, steps=8, envs=4):
     obs, shape = torch.randn(steps + 1, envs, spaces["obs_size"]), (steps, envs)
     action = torch.randint(2, (*shape, 1)) if "counts" in spaces else torch.randn(*shape, 1)
     terminated, never = torch.rand(shape) < 0.2, torch.zeros(shape, dtype=torch.bool)
-    return ppo.Rollout(obs[:-1], action, torch.randn(shape), obs[1:], terminated, never, ~never)
+    return ppo.Rollout(obs[:-1], action, torch.randn(shape), obs[1:], terminated, never)
 
 
 @pytest.mark.parametrize("env_id", ["CartPole-v1", "Pendulum-v1"])
@@ -93,7 +99,7 @@ def test_ppo_agrees_with_stable_baselines3(env_id):
     buffer.compute_returns_and_advantage(last_value, rollout.terminated[-1].numpy())
 
     model.train()
-    metrics, logged = agent.learn(rollout, fade=1.0), model.logger.name_to_value
+    metrics, logged = agent.learn(rollout, lr_factor=1.0), model.logger.name_to_value
     close(metrics["losses/policy_loss"], logged["train/policy_gradient_loss"])
     close(metrics["losses/value_loss"], logged["train/value_loss"])
     close(metrics["losses/entropy"], -logged["train/entropy_loss"])
@@ -114,7 +120,8 @@ def test_the_central_critic_with_one_agent_is_ppo(spaces):
     for _ in range(3):
         rollout = random_rollout(spaces)
         ours = agent.learn(rollout, 1.0)
-        theirs, explained = team.learn([central.Rollout(*rollout, rollout.acted)], 1.0)
+        always = torch.ones_like(rollout.terminated)
+        theirs, explained = team.learn([central.Rollout(*rollout, always, always)], 1.0)
         theirs["losses/explained_variance"] = explained["solo"]
         close([ours[tag] for tag in theirs], list(theirs.values()))
     for own, other in pairs:

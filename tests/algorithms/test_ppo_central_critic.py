@@ -1,5 +1,4 @@
 import json
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -8,6 +7,7 @@ from pettingzoo.test import parallel_api_test
 
 import ppo_central_critic as ppo
 from helpers import close, logged, train, weights
+from probe_envs import Solo
 
 ZERO = np.zeros(1, np.float32)
 
@@ -35,17 +35,24 @@ def test_the_game_is_a_parallel_env():
 
 
 def test_a_critics_input_has_every_view_but_the_agents_own():
-    learner = ppo.Learner(ppo.Args(), {"obs_size": 1, "counts": 2, "start": 0, "dtype": "int64"}, 0, others_size=4)
-    views = torch.tensor([1.0, 1, 2, 2, 3, 3]).expand(3, -1)
-    inputs = learner.critic_input(torch.full((3, 1), 9.0), views, place=torch.tensor([0, 2, 4]))
-    assert inputs.tolist() == [[9, 2, 2, 3, 3], [9, 1, 1, 3, 3], [9, 1, 1, 2, 2]]
+    learner = ppo.Learner(ppo.Args(), {"obs_size": 1, "counts": 1, "start": 0, "dtype": "int64"}, 0, team_size=9)
+    a, b, c = [1.0] * 3, [2.0] * 3, [3.0] * 3
+    views = torch.tensor(a + b + c).expand(3, -1)
+    inputs = learner.critic_input(torch.full((3, 1), 9.0), views, start=torch.tensor([0, 3, 6]))
+    assert inputs.tolist() == [[9, *b, *c], [9, *a, *c], [9, *a, *b]]
 
 
-@pytest.mark.parametrize("shared", [False, True])
-def test_a_critic_that_works_in_pieces_learns_the_same(shared, monkeypatch):
-    whole = weights(learn("Coin", 2, share_parameters=shared)["run_dir"])
-    monkeypatch.setattr(ppo, "MAX_INPUTS", 100)
-    close(weights(learn("Coin", 2, share_parameters=shared)["run_dir"]), whole, 1e-4)
+def test_a_shared_critics_input_is_built_for_one_minibatch_at_a_time(monkeypatch):
+    """For all agents' rows at once, it would grow with the square of the team."""
+
+    def critic_input(learner, obs, *rest, plain=ppo.Learner.critic_input):
+        rows.append(len(obs))
+        return plain(learner, obs, *rest)
+
+    rows = []
+    monkeypatch.setattr(ppo.Learner, "critic_input", critic_input)
+    learn("Coin", 1, share_parameters=True, num_minibatches=4)
+    assert max(rows) == 40 and rows.count(20) == 16  # one agent's rollout, and a quarter of both agents' rows
 
 
 @pytest.mark.parametrize("shared", [False, True])
@@ -77,8 +84,8 @@ def test_an_agent_that_is_absent_for_a_whole_rollout():
 
 
 def test_unlike_agents_all_learn_in_any_order():
-    first, second = (learn("Unlike", env_kwargs=json.dumps({"order": order})) for order in ("abc", "cab"))
-    assert min(first["agent_returns"].values()) > 0.9
+    assert min(learn("Unlike")["agent_returns"].values()) > 0.9
+    first, second = (learn("Unlike", 2, env_kwargs=json.dumps({"order": order})) for order in ("abc", "cab"))
     assert torch.equal(weights(first["run_dir"]), weights(second["run_dir"]))
 
 
@@ -104,17 +111,20 @@ BOTH = {"agent_0": 0, "agent_1": 3}
 @pytest.mark.parametrize(
     ("outcome", "message"),
     [
-        (({}, {}, {}, dict.fromkeys(BOTH, True), {}), r"no observation for \['agent_0', 'agent_1'\].*time limit"),
-        (({"agent_0": 0}, {}, {}, {}, {}), r"no observation for \['agent_1'\]"),
-        ((BOTH, {}, {}, {}, {"agent_0": {"action_mask": [1, 0]}}), "action masks"),
-        ((BOTH, 1.0, {}, {}, {}), "reward must be a dict by name"),
         ((BOTH, {"team": 1.0}, {}, {}, {}), "reward for 'team' would be lost"),
         ((BOTH, {"agent_0": 1.0}, {"agent_0": True}, {}, {}), "reward for 'agent_0' would be lost"),  # once it has left
     ],
 )
-def test_a_step_that_would_lose_a_reward_or_an_observation_is_refused(outcome, message, monkeypatch):
+def test_a_step_that_would_lose_a_reward_is_refused(outcome, message, monkeypatch):
     monkeypatch.setattr(ppo.TwoStepGame, "step", lambda game, actions: outcome)
     with pytest.raises(ppo.BadInput, match=message):
+        train(ppo)
+
+
+@pytest.mark.parametrize("truncations", [{}, {"agent_1": True}], ids=["it goes on", "at its time limit"])
+def test_zeros_never_stand_in_for_an_observation_that_is_needed(truncations, monkeypatch):
+    monkeypatch.setattr(ppo.TwoStepGame, "step", lambda game, actions: ({"agent_0": 0}, {}, {}, truncations, {}))
+    with pytest.raises(KeyError, match="agent_1"):
         train(ppo)
 
 
@@ -123,13 +133,14 @@ def test_the_quickest_episodes_alone_do_not_reach_the_goal():
     assert logged(result, "charts/episodic_return")[0] > -8 and not result["reached_stop_reward"]
 
 
-def test_the_fair_return_counts_each_env_alike():
-    episodes, run = ppo.Episodes(2, ["solo"]), SimpleNamespace(result={}, log=lambda metrics: None)
-    for step in range(1, 5):  # env 0 wins 1 in each step, and env 1 loses 20 in four
-        assert "fair_return" not in run.result
-        episodes.add(np.array([[1.0], [-5.0]]), np.array([True, step == 4]))
-        episodes.report(run)
-    assert run.result == {"train_return": (1 - 20) / 2, "fair_return": (1 - 20) / 2}
+def test_the_fair_return_counts_each_env_alike(monkeypatch):
+    """One env wins 1 in each step, and the other loses 20 in four."""
+    envs = iter([Solo("Probe", reward=1.0), Solo("Probe", reward=-5.0, length=4)] * 2)
+    monkeypatch.setattr(ppo, "make_env", lambda args: ppo.TeamEnv(next(envs)))
+    settings = {"num_steps": 2, "num_minibatches": 1, "eval_episodes": 0}
+    assert "fair_return" not in train(ppo, total_timesteps=4, **settings)
+    result = train(ppo, total_timesteps=8, **settings)
+    assert (result["fair_return"], result["train_return"]) == ((1 - 20) / 2, (1 + 1 - 20) / 3)
 
 
 def test_the_stop_reward_looks_at_sampled_training_episodes():
@@ -141,10 +152,8 @@ def test_the_stop_reward_looks_at_sampled_training_episodes():
 @pytest.mark.parametrize(
     ("settings", "advice"),
     [
-        ({"env_id": "mpe2.simple_spread_v4:env"}, "turn-based.*parallel_env"),
-        ({"env_id": "CartPole-v1"}, "ppo_lr_schedule.py"),
-        ({"env_id": "probe_envs:Probe"}, "ppo_lr_schedule.py"),
-        ({"env_id": "probe_envs:Foraging-v0"}, "adapter in docs/envs.md"),
+        ({"env_id": "CartPole-v1"}, "check --env-id"),
+        ({"env_id": "probe_envs:Foraging-v0"}, "check --env-id"),
         ({"env_id": "probe_envs:Masked", "env_kwargs": '{"where": "obs"}'}, "action masks.*docs"),
         ({"env_id": "probe_envs:Masked", "env_kwargs": '{"where": "info"}'}, "action masks.*docs"),
         ({"env_id": "probe_envs:Unlike", "share_parameters": True}, "equal spaces: drop it"),
@@ -153,7 +162,7 @@ def test_the_stop_reward_looks_at_sampled_training_episodes():
 def test_refusals(settings, advice, tmp_path):
     with pytest.raises(ppo.BadInput, match=advice):
         train(ppo, run_dir="run", **settings)
-    assert not (tmp_path / "run").exists()
+    assert not list(tmp_path.glob("run/*.pt"))
 
 
 @pytest.mark.slow

@@ -1,12 +1,11 @@
 from types import SimpleNamespace
 
-import gymnasium as gym
 import pytest
 import torch
 from torch import tensor
 
 import ppo_lr_schedule as ppo
-from helpers import close, logged, train
+from helpers import close
 
 
 def test_gae():
@@ -25,7 +24,7 @@ def test_no_gain_beyond_the_clip_but_always_a_way_back():
     zeros = torch.zeros(4, 1)
     advantage = tensor([1.0, 1, -2, -2])
     metrics = agent.update(ppo.Batch(zeros, zeros.long(), old_log_prob, advantage, zeros[:, 0], zeros[:, 0]))
-    close(metrics["losses/policy_loss"], -(1.2 + 0.5 - 3 - 1.6) / 4)
+    close(metrics["policy_loss"], -(1.2 + 0.5 - 3 - 1.6) / 4)
     close(old_log_prob.grad, [0, 0.5 / 4, -3 / 4, 0])
 
 
@@ -56,35 +55,6 @@ def test_the_distributions_match_torch():
     log_prob, entropy = head.log_prob_and_entropy(output, 2 * output)
     close(log_prob, normal.log_prob(2 * output).sum(1), 1e-4)
     close(entropy, normal.entropy().sum(1).mean())
-
-
-def test_a_native_vector_envs_resets_are_no_transitions(monkeypatch):
-    seen, plain = [], ppo.gae
-    monkeypatch.setattr(ppo, "gae", lambda rollout, *rest: seen.append(rollout) or plain(rollout, *rest))
-    settings = {"num_envs": 4, "num_steps": 6, "native_envs": True, "env_kwargs": '{"max_episode_steps": 3}'}
-    result, (rollout,) = train(ppo, total_timesteps=24, **settings), seen
-    assert rollout.acted[:, 0].tolist() == [True, True, True, False, True, True, True]
-    assert rollout.reward[rollout.acted].sum() == result["steps"] == 24
-    assert logged(result, "charts/episodic_length").tolist() == [3]
-
-
-def test_a_users_wrapper_also_reaches_an_env_with_a_native_vector_form(monkeypatch):
-    plain = gym.make
-    monkeypatch.setattr(gym, "make", lambda name: gym.wrappers.TransformReward(plain(name), lambda x: -x))
-    assert logged(train(ppo, 3, native_envs=True), "charts/episodic_return").max() < 0
-
-
-def test_a_users_time_limit_reaches_it_too(monkeypatch):
-    plain = gym.make
-    monkeypatch.setattr(gym, "make", lambda name: gym.wrappers.TimeLimit(plain(name), 4))
-    assert set(logged(train(ppo, native_envs=True), "charts/episodic_length")) == {4}
-
-
-def test_a_native_form_that_resets_in_the_same_step_is_refused(monkeypatch):
-    metadata = {"autoreset_mode": gym.vector.AutoresetMode.SAME_STEP}
-    monkeypatch.setattr("gymnasium.envs.classic_control.cartpole.CartPoleVectorEnv.metadata", metadata)
-    with pytest.raises(ppo.BadInput, match="--native-envs needs next-step autoreset"):
-        train(ppo, native_envs=True)
 
 
 @pytest.mark.slow

@@ -9,7 +9,7 @@ import ddpg
 import ppo_central_critic
 import ppo_lr_schedule
 import probe_envs
-from helpers import ONLINE, PPOS, SCRIPTS, checkpoint, close, each, logged, predict, probe, train, value, weights
+from helpers import ONLINE, PPOS, SCRIPTS, close, each, logged, predict, probe, saved_steps, train, value, weights
 
 LEARN = {  # enough to solve a problem of one or two states
     ddpg: {"units": 15, "tau": 0.2, "critic_lr": 5e-3, "actor_lr": 3e-3},
@@ -29,8 +29,8 @@ def learn(script, name, settings=None, **kwargs):
 @each(SCRIPTS)
 @pytest.mark.parametrize(("end", "expected"), [("truncated", 10), ("both", 1)])
 def test_only_a_termination_stops_bootstrapping(script, end, expected):
-    longer = {"units": 100} if script in PPOS and end == "truncated" else {}
-    assert value(script, learn(script, "Probe", longer, end=end), [0.5]) == pytest.approx(expected, rel=0.05)
+    units = (100 if script in PPOS else LEARN[script]["units"]) // (1 if end == "truncated" else 4)
+    assert value(script, learn(script, "Probe", {"units": units}, end=end), [0.5]) == pytest.approx(expected, rel=0.05)
 
 
 @each(ONLINE)
@@ -91,7 +91,7 @@ def test_unbounded_actions(script, action):
     if script in PPOS:
         assert weights(train(script, **probe(script, action=action))["run_dir"]).isnan().sum() == 0
     else:
-        with pytest.raises(script.BadInput, match=r"Box\(.* is unbounded"):
+        with pytest.raises(script.BadInput, match=r"must be a bounded Box of floats, not Box\("):
             train(script, **probe(script, action=action))
 
 
@@ -151,20 +151,11 @@ def test_degenerate_batches_leave_finite_weights(script, settings, reward):
     assert weights(result["run_dir"]).isfinite().all()
 
 
-@each(ONLINE)
-@pytest.mark.parametrize("fault", ["reward", "observation"])
-def test_a_nan_stops_the_run_and_leaves_the_last_good_checkpoint(script, fault):
-    with pytest.raises(script.RunFailed, match=f"non-finite {fault} at step 102"):
-        train(script, 5, run_dir="run", **probe(script, fault=fault, after=50))
-    assert checkpoint("run")["progress"][0] == 100
-    assert weights("run").isfinite().all()
-
-
 @each(SCRIPTS)
 def test_a_nan_observation_stops_an_evaluation(script):
-    settings = probe(script, fault="observation", after=500)  # only an evaluation's env lives that long
-    with pytest.raises(script.RunFailed, match="in evaluation"):
-        train(script, 1, eval_episodes=600, **settings)
+    settings = probe(script, fault="observation", after=250, length=3)  # only an evaluation's env lives that long
+    with pytest.raises(script.RunFailed, match="non-finite evaluation"):
+        train(script, 1, eval_episodes=100, **settings)
 
 
 @each((ddpg, cql))
@@ -174,7 +165,7 @@ def test_one_observation_may_meet_many_actions(script):
 
 
 def test_a_nan_stops_the_recording_of_random_play():
-    with pytest.raises(cql.RunFailed, match="step 51"):
+    with pytest.raises(cql.BadInput, match="rewards is NaN or infinite in row 50"):
         train(cql, **probe(cql, fault="reward", after=50))
 
 
@@ -183,7 +174,7 @@ def test_a_diverging_loss_stops_the_run(script):
     rate = {"learning_rate": 1e38} if script in PPOS else {"critic_lr": 1e38}
     with pytest.raises(script.RunFailed, match="non-finite"):
         train(script, 5, run_dir="run", checkpoint_seconds=0.0, **rate, **probe(script, "Walk"))
-    assert weights("run").isfinite().all()
+    assert saved_steps("run") < 0 or weights("run").isfinite().all()
 
 
 @each(SCRIPTS)

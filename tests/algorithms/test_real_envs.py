@@ -1,6 +1,5 @@
-"""The habits of users' envs and wrappers: each gives the right result, or a refusal that names the cure."""
+"""The habits of users' envs and wrappers: each gives the right result, or stops the run."""
 
-import copy
 import json
 import os
 import signal
@@ -25,56 +24,30 @@ def quirky(script, quirk):
 
 @each(SCRIPTS)
 def test_harmless_quirks_change_nothing(script, capsys):
-    plain = weights(train(script, 1, **probe(script, "Walk"))["run_dir"])
+    brief = {"updates_per_iter": 3} if script is cql else {}
+    plain = weights(train(script, 1, **brief, **probe(script, "Walk"))["run_dir"])
     for quirk in ("array reward", "array flags", "varying info", "integer box", "prints", "autograd", "seeds torch"):
-        status, output = helpers.main(script, helpers.flags(small(script, 1, **quirky(script, quirk))), capsys)
+        status, output = helpers.main(script, helpers.flags(small(script, 1, **brief, **quirky(script, quirk))), capsys)
         assert status == 0 and torch.equal(weights(json.loads(output.out)["run_dir"]), plain), quirk
 
 
 @each(SCRIPTS)
-@pytest.mark.filterwarnings("ignore")
-def test_the_old_api_is_refused(script):
-    quirks = [quirky(script, "old step"), quirky(script, "reset without info")]
-    limited = [x | {"env_id": "probe_envs:Limited-v0"} for x in quirks]  # within gymnasium's own wrappers
-    old_reset = {"env_id": "probe_envs:OldTeam"} if script is central else probe(script, "OldReset")
-    for settings in [old_reset, *quirks, *([] if script is central else limited)]:
-        with pytest.raises(script.BadInput, match="old Gym API"):
-            train(script, **settings)
-
-
-def test_a_copy_of_an_env_steps_itself_and_not_the_original():
-    env = ddpg.make_env(ddpg.Args(**probe(ddpg)))
-    env.reset(seed=0)
-    twin = copy.deepcopy(env.unwrapped)
-    twin.step(np.zeros(1, np.float32))
-    assert (twin.time, env.unwrapped.time) == (1, 0)
+@pytest.mark.parametrize("quirk", ["wrong size", "vector reward", "old step", "reset without info"])
+def test_a_broken_env_is_never_learnt_from(script, quirk):
+    with pytest.raises((ValueError, RuntimeError)):  # the library's own error, or BadInput
+        train(script, 1, run_dir="run", **quirky(script, quirk))
+    assert saved_steps("run") < 0
 
 
 @each(SCRIPTS)
-def test_ones_own_slip_keeps_its_traceback(script):
-    with pytest.raises(ValueError, match="expected 5, got 4") as error:
-        train(script, **quirky(script, "own slip"))
-    assert type(error.value) is ValueError
-
-
-@each(SCRIPTS)
-@pytest.mark.parametrize(
-    ("quirk", "message"),
-    [("wrong size", "observation of size 2"), ("vector reward", "one number"), ("far from zero", "subtract an offset")],
-)
-def test_an_env_whose_values_cannot_be_used_is_refused(script, quirk, message):
-    with pytest.raises(script.BadInput, match=message):
-        train(script, 5, **quirky(script, quirk))
+def test_an_observation_whose_changes_float32_would_lose_is_refused(script):
+    with pytest.raises(script.BadInput, match="subtract an offset"):
+        train(script, 5, **quirky(script, "far from zero"))
 
 
 @each((ddpg, central))
 def test_a_large_observation_that_moves_far_is_taken(script):
     assert train(script, 5, **quirky(script, "large and lively"))["steps"] == 200
-
-
-def test_a_gymnasium_env_of_several_agents_leads_to_the_adapter():
-    with pytest.raises(ppo.BadInput, match="adapter in docs/envs.md"):
-        train(ppo, **probe(ppo, "Foraging"))
 
 
 @each((ddpg, cql, ppo))
@@ -113,7 +86,7 @@ def test_envs_that_use_the_global_generators_draw_apart_also_after_a_resume(scri
     assert noted("first") == first and len(set(first)) == len(first) >= 10
     for go_on in ({"resume": "run", **budget(script, 2)}, small(script, 1, seed=2, **settings)):
         script.train(script.Args(**go_on))
-        assert len(set(first) & set(noted("first"))) <= (script is not ddpg)  # the PPOs look at one reset from seed 0
+        assert not set(first) & set(noted("first"))
 
 
 @each(ONLINE)
@@ -144,7 +117,11 @@ def test_tiny_observations_are_learnt_from_as_any_others(script):
 
 @each(ONLINE)
 def test_the_policy_stops_changing_when_learning_does(script):
-    fading = {ddpg: {"anneal_lr_after": 0}, central: {"anneal_lr": "linear"}, ppo: {"lr_exp_decay": 0.3}}[script]
+    annealing = {
+        ddpg: {"anneal_lr_after": 0, "utd_ratio": 0.05},
+        central: {"anneal_lr": "linear"},
+        ppo: {"lr_exp_decay": 0.3},
+    }[script]
     means = []
 
     def note(steps, _):
@@ -152,25 +129,26 @@ def test_the_policy_stops_changing_when_learning_does(script):
         means.append(mean.item())
 
     settings = small(script, 20, run_dir="run", eval_every=40 if script is ddpg else 1, **probe(script, "Drift"))
-    script.train(script.Args(**settings | fading), note)
+    script.train(script.Args(**settings | annealing), note)
     assert 0 <= means[-1] - means[-2] < 1.5  # the observations move by 20, and their plain mean by 10
 
 
 @each(SCRIPTS)
-def test_a_dict_observation_is_refused_with_the_call_and_its_order_is_kept(script):
+def test_the_order_of_a_dicts_keys_is_kept(script):
     agent = script.load(train(script, 1, run_dir="run", **probe(script, obs="ba"))["run_dir"])
-    obs = {"a": np.zeros(1), "b": np.zeros(1)}
-    with pytest.raises(script.BadInput, match=r"gymnasium.spaces.flatten\("):
-        agent.predict({"solo": obs} if script is central else obs)
     assert agent.spaces.get("solo", agent.spaces)["obs_keys"] == ["b", "a"]
     with pytest.raises(script.BadInput, match="does not fit"):
         script.train(script.Args(resume="run", eval_only=True, **probe(script, obs="ab")))
+    with pytest.raises(script.BadInput, match=r"--init-from needs the same features: it has \['b', 'a'\]"):
+        train(script, 1, init_from="run", **probe(script, obs="ab"))
+    with pytest.raises(script.BadInput, match="gymnasium.spaces.flatten"):
+        helpers.predict(script, agent, np.zeros((4, 1)))  # one feature would be broadcast over both
 
 
 @each(helpers.PPOS)
-def test_a_policy_that_must_stay_mixed_can_be_sampled(script, capsys):
-    result = train(script, 20, run_dir="run", learning_rate=1e-4, **probe(script, "Corridor"))
-    assert result["eval_return"] == -100 and "try --eval-sampled" in capsys.readouterr().err
+def test_a_policy_that_must_stay_mixed_can_be_sampled(script):
+    result = train(script, 1, run_dir="run", learning_rate=1e-4, **probe(script, "Corridor"))
+    assert result["eval_return"] == -100
     sampled = script.train(script.Args(resume="run", eval_only=True, eval_sampled=True, eval_episodes=50))
     assert -20 < sampled["eval_return"] < -8  # a fair coin gets -12
 
@@ -179,12 +157,6 @@ def test_a_policy_that_must_stay_mixed_can_be_sampled(script, capsys):
 def test_rllibs_all_key_ends_the_episode(end):
     result = train(central, env_id="probe_envs:Relay", env_kwargs={"end": end})
     assert result["train_return"] == result["eval_return"] == 10
-
-
-def test_action_masks_get_a_warning(capsys):
-    for env_id, warnings in (("Taxi-v4", 1), ("CartPole-v1", 0)):
-        train(ppo, 1, env_id=env_id, eval_episodes=0)
-        assert capsys.readouterr().err.count("action masks") == warnings
 
 
 @each(ONLINE)
@@ -200,10 +172,14 @@ def test_an_env_that_opens_only_once(script, capsys):
 
 @each(ONLINE)
 @pytest.mark.parametrize("fault", ["raise", "exit", "reward", "observation"])
-def test_a_fault_in_the_env_loses_nothing(script, fault):
-    with pytest.raises({"raise": ValueError, "exit": SystemExit}.get(fault, script.RunFailed)):
-        train(script, 5, run_dir="run", **probe(script, fault=fault, after=50))
-    assert saved_steps("run") == 100 and script.train(script.Args(resume="run", **budget(script, 4)))["steps"] == 160
+def test_a_fault_in_the_env_loses_nothing(script, fault, capsys):
+    error, message = {"raise": (ValueError, "own bug"), "exit": (SystemExit, "3")}.get(fault, (script.RunFailed, fault))
+    with pytest.raises(error, match=message):
+        train(script, 5, run_dir="run", **probe(script, fault=fault, after=50, length=3, end="truncated"))
+    steps = saved_steps("run")
+    assert 100 <= steps <= 120 and f"at step {steps}" in capsys.readouterr().err  # a team may play its rollout out
+    assert weights("run").isfinite().all()
+    assert script.train(script.Args(resume="run", **budget(script, 4)))["steps"] == 160
 
 
 @each(helpers.PPOS)
@@ -245,9 +221,7 @@ def test_a_pettingzoo_id_runs():
         train(central, env_id="sisl/nope-v0")
 
 
-def test_the_advice_for_a_turn_based_env_works():
-    with pytest.raises(central.BadInput, match="turn_based_aec_to_parallel"):
-        train(central, env_id="turn_based_env:TakingTurns")
+def test_a_turn_based_env_is_learnt_through_pettingzoos_converter():
     assert train(central, 10, env_id="turn_based_env")["agent_returns"] == {"a": 1, "b": 1}
 
 
@@ -271,20 +245,30 @@ def test_a_run_starts_from_anothers_weights(script):
     old, new = (checkpoint(x["run_dir"])["parts"] for x in (first, second))
     for name, x in new["agent"].items():
         assert ("actor" not in name and "critic" not in name) or "target" in name or torch.equal(x, old["agent"][name])
-        assert not name.endswith("normalize.count") or x == old["agent"][name] + {ppo: 36, cql: 0}.get(script, 40)
+        assert not name.endswith("normalize.count") or x == old["agent"][name] + 40
     optimizer = next(name for name in new if "optimizer" in name and new[name]["state"]) if script is not ddpg else None
     assert second["steps"] == 40 and (
         not optimizer or new[optimizer]["state"][0]["step"] == old[optimizer]["state"][0]["step"] / 2
     )
     assert 0 <= helpers.predict(script, script.load(second["run_dir"]), [0.5]) <= 0.1  # the new env's bounds
     assert script.train(script.Args(resume=second["run_dir"], **budget(script, 2)))["steps"] == 80
-    with pytest.raises(script.BadInput, match=r"(?s)does not fit.*\[16, 1\].*\[16, 2\]"):
+    with pytest.raises(RuntimeError, match="size mismatch"):
         train(script, init_from=first["run_dir"], run_dir="misfit", **probe(script, obs="pair"))
     assert not Path("misfit").exists()
+
+
+PPO_CONVENTIONS = {"normalize_obs": False, "normalize_returns": False, "activation": "relu"}
+OTHER_CONVENTIONS = {  # none of which a weight's shape shows
+    ddpg: {"normalize_obs": False},
+    cql: {"normalize_obs": False, "center_rewards": False, "conservatism": 2.0},
+    ppo: PPO_CONVENTIONS | {"share_layers": True},
+    central: PPO_CONVENTIONS | {"share_parameters": True},
+}
 
 
 @each(SCRIPTS)
 def test_weights_are_not_taken_into_a_network_that_reads_them_differently(script):
     old = train(script, 1, **probe(script))["run_dir"]
-    with pytest.raises(script.BadInput, match="same normalize_obs"):
-        train(script, 1, init_from=old, normalize_obs=False, **probe(script))
+    for name, other in OTHER_CONVENTIONS[script].items():
+        with pytest.raises(script.BadInput, match=f"--init-from needs the same {name}"):
+            train(script, 1, init_from=old, **{name: other}, **probe(script))

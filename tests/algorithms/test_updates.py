@@ -70,7 +70,7 @@ def test_ddpg_update(noise_of_one):
     close(flat(agent.actor), [0.99, 1.01, 3.01, -2.99])
 
     close(flat(agent.target_actor, agent.target_critics), 0.75 * old_targets + 0.25 * flat(agent.actor, agent.critics))
-    assert all(x.grad is None for x in agent.target_weights)
+    assert all(x.grad is None for x in [*agent.target_actor.parameters(), *agent.target_critics.parameters()])
 
 
 def test_ddpg_update_without_target_noise_or_its_actor():
@@ -194,13 +194,13 @@ def test_ppo_update(script):
     if script is ppo:
         metrics = learner.update(ppo.Batch(obs, action, *rest, value=torch.zeros(2)))
     else:
-        metrics = learner.update(central.Batch(obs, torch.arange(2), torch.zeros(2), action, *rest), obs[:, :0])
+        metrics = learner.update(central.Batch(obs, torch.arange(2), torch.zeros(2), action, *rest), torch.zeros(2, 4))
 
     # pi = (0.75, 0.5), so the ratios are (1.5, 1.25). The first is clipped; the second, whose advantage is -1, is not.
     entropy = (math.log(4) - 0.75 * math.log(3) + math.log(2)) / 2
     names = ("policy_loss", "value_loss", "entropy", "approx_kl", "clipfrac")
     expected = [-(1.2 * 2 - 1.25) / 2, ((3 - 7) ** 2 + 1) / 4 / 2, entropy, (0.75 - math.log(1.5 * 1.25)) / 2, 1]
-    close([metrics[f"losses/{name}"] for name in names], expected)
+    close([metrics[name if script is ppo else f"losses/{name}"] for name in names], expected)
     # dL / d logit of action 1: from the entropy in row 0, and from the ratio in row 1. Action 0's is its negative.
     first, second, log3 = 0.1 / 2 * 0.75 * 0.25 * math.log(3), -1.25 * 0.5 / 2, math.log(3)
     values = 0.25 * (3 - 7) / 2, 0.25 * (1 - 0) / 2  # dL / d standardised V
@@ -215,21 +215,25 @@ def test_ppo_value_clipping():
     """V is 1, and its targets 3. It has come from 0.9 within the clip, from 0 beyond it, and from 2 the wrong way."""
     agent, ones = tiny_ppo(ppo, clip_vloss=True, vf_coef=1.0, max_grad_norm=None), torch.ones(3)
     batch = ppo.Batch(ones[:, None], ones[:, None].long(), 0 * ones, 0 * ones, 3 * ones, tensor([0.9, 0, 2]))
-    close(agent.update(batch)["losses/value_loss"], (2**2 + 2.8**2 + 2**2) / 3)
+    close(agent.update(batch)["value_loss"], (2**2 + 2.8**2 + 2**2) / 3)
     close(agent.critic[-1].bias.grad, [2 * (-2 + 0 - 2) / 3])
 
 
-def test_ppo_keeps_the_old_values_in_the_critics_units(monkeypatch):
-    agent = tiny_ppo(ppo)
+def test_the_value_is_clipped_around_the_critics_own_last_output(monkeypatch):
+    """The rollout's returns move the statistics. Put in the new units, V's old values would lie beyond the clip."""
+    agent = tiny_ppo(ppo, clip_vloss=True, vf_coef=1.0, max_grad_norm=None, norm_adv=False)
     seen = batches_of([agent], monkeypatch)
-    agent.learn(five_steps(ppo), fade=1.0)
-    close(agent.return_stats.inverse(seen[0][0].value), [1, 3, 1, 1, 3])
+    agent.learn(five_steps(ppo), lr_factor=1.0)
+    ((batch, _),) = seen
+    close(batch.value, [0, 1, 0, 0, 1])
+    ppo.Agent.update(agent, batch)
+    close(agent.critic[-1].bias.grad, [2 * (batch.value - batch.returns).mean()])  # every row has its whole gradient
 
 
 def five_steps(script):
     """A step, a time limit, a termination, a step, and the rollout's end."""
     obs, next_obs = tensor([0.0, 1, 0, 0, 1]).view(5, 1, 1), tensor([1.0, 2, 3, 1, 4]).view(5, 1, 1)
-    step, acted = torch.arange(5).view(5, 1), [torch.ones(5, 1, dtype=torch.bool)] * (1 if script is ppo else 2)
+    step, acted = torch.arange(5).view(5, 1), [torch.ones(5, 1, dtype=torch.bool)] * (0 if script is ppo else 2)
     return script.Rollout(obs, torch.ones(5, 1, 1).long(), step + 1.0, next_obs, step == 2, step == 1, *acted)
 
 
@@ -246,7 +250,7 @@ def batches_of(learners, monkeypatch):
 def test_a_central_critics_agent_learns_only_from_steps_in_which_it_acted(monkeypatch):
     agent = central.Agent(central.Args(gamma=0.5, gae_lambda=1.0), {"solo": TWO})
     seen = batches_of(agent.learners, monkeypatch)
-    agent.learn([five_steps(central)._replace(acted=torch.arange(5).view(5, 1) < 3)], fade=1.0)
+    agent.learn([five_steps(central)._replace(acted=torch.arange(5).view(5, 1) < 3)], lr_factor=1.0)
     close(agent.learners[0].return_stats.inverse(seen[0][0].returns), [1 + 0.5 * 2, 2, 3])  # V is 0 at first
 
 
@@ -258,7 +262,7 @@ def test_a_rollout_becomes_a_batch(script, monkeypatch):
         agent.learners[0].load_state_dict(learner.state_dict())
         learner = agent.learners[0]
     seen = batches_of([learner], monkeypatch)
-    agent.learn(five_steps(ppo) if script is ppo else [five_steps(central)], fade=1.0)
+    agent.learn(five_steps(ppo) if script is ppo else [five_steps(central)], lr_factor=1.0)
     ((batch, *_, count),) = seen
     # V = (1, 3, 1, 1, 3) and V' = (3, 5, none, 3, 9), so the TD errors are (1.5, 1.5, 2, 4.5, 6.5).
     advantage = np.array([1.5 + 1.5 / 4, 1.5, 2, 4.5 + 6.5 / 4, 6.5])
@@ -274,7 +278,7 @@ def test_the_papers_ppo_standardises_nothing(monkeypatch):
     agent = tiny_ppo(ppo, preset="paper", gamma=0.5, gae_lambda=0.5)  # so V = s
     agent.normalize.observe(tensor([[5.0], [9]]))
     seen = batches_of([agent], monkeypatch)
-    agent.learn(five_steps(ppo), fade=1.0)
+    agent.learn(five_steps(ppo), lr_factor=1.0)
     advantage = np.array([1.5 + 2 / 4, 2, 3, 4.5 + 6 / 4, 6])
     close(seen[0][0].advantage, advantage)
     close(seen[0][0].returns, advantage + [0, 1, 0, 0, 1])
@@ -290,10 +294,10 @@ def test_the_central_critic_reads_the_others_and_its_own_reward(monkeypatch):
     a = five_steps(central)  # which plays action 1
     b = a._replace(obs=0 * a.obs, next_obs=0 * a.obs, action=0 * a.action, reward=-a.reward)
     seen = batches_of(team.learners, monkeypatch)
-    team.learn([a, b], fade=1.0)
+    team.learn([a, b], lr_factor=1.0)
     (of_a, views, _), (of_b, _, _) = seen
-    close(team.learners[0].critic_input(of_a.obs, views, of_a.place)[1], [1, 1, 0, 1, 0])
-    close(team.learners[1].critic_input(of_b.obs, views, of_b.place)[1], [0, 1, 1, 0, 1])
+    close(team.learners[0].critic_input(of_a.obs, views, of_a.start)[1], [1, 1, 0, 1, 0])
+    close(team.learners[1].critic_input(of_b.obs, views, of_b.start)[1], [0, 1, 1, 0, 1])
     close(of_a.returns, [1 + 1 / 2, 2 + 2 / 2, 3, 4 + 1 / 2, 5 + 4 / 2])
     # b's next value holds a's next action: the played one within an episode, and a sampled one where it is cut.
     close(of_b.returns, [-1 + 6 / 2, -2 + 4 / 2, -3, -4 + 6 / 2, -5 + 8 / 2])

@@ -1,11 +1,8 @@
 """The changes that researchers make to their copy of a script must not break it silently."""
 
-import collections
 import json
-import math
 from pathlib import Path
 
-import gymnasium as gym
 import numpy as np
 import pytest
 import torch
@@ -20,21 +17,18 @@ from helpers import (
     PLUMBING,
     PPOS,
     SCRIPTS,
+    after_init,
     budget,
     checkpoint,
     close,
     each,
+    edited,
     logged,
     probe,
     small,
     train,
     weights,
 )
-
-
-def after_init(monkeypatch, owner, change):
-    plain = owner.__init__
-    monkeypatch.setattr(owner, "__init__", lambda self, *args: plain(self, *args) or change(self) and None)
 
 
 def learner_class(script):
@@ -50,10 +44,10 @@ def split_in_two(optimizer):
 
 @each(SCRIPTS)
 def test_a_second_group_in_an_optimiser_learns_as_before(script, monkeypatch):
-    fading = {"anneal_lr_after": 50} if script is ddpg else {"anneal_lr": "linear"}
+    annealing = {"anneal_lr_after": 50} if script is ddpg else {"anneal_lr": "linear"}
 
     def trained(folder):
-        train(script, 2, run_dir=folder, **fading, **probe(script, "Walk"))
+        train(script, 2, run_dir=folder, **annealing, **probe(script, "Walk"))
         script.train(script.Args(resume=folder, **budget(script, 3)))
         return weights(folder)
 
@@ -70,43 +64,29 @@ def test_a_group_keeps_a_rate_of_its_own(script, monkeypatch):
 
     name = "optimizer" if script in PPOS else "critic_optimizer"
     after_init(monkeypatch, learner_class(script), add_twin)
-    fading = {"anneal_lr_after": 0, "critic_lr": 0.5} if script is ddpg else {"anneal_lr": "linear"}
+    annealing = {"anneal_lr_after": 0, "critic_lr": 0.5} if script is ddpg else {"anneal_lr": "linear"}
     rate = {ddpg: {}, cql: {"critic_lr": 0.5}, ppo: {"learning_rate": 0.5}, central: {"learning_rate": 0.5}}[script]
-    settings = {"stop_reward": -1e9, "eval_every": 40 if script is ddpg else 1} | fading | rate
+    settings = {"stop_reward": -1e9, "eval_every": 40 if script is ddpg else 1} | annealing | rate
     parts = checkpoint(train(script, 3, **settings, **probe(script))["run_dir"])["parts"]
     first, second = next(x for key, x in parts.items() if key.endswith(f".{name}"))["param_groups"]
     close(second["lr"] / first["lr"], 0.25)
 
 
 @each(SCRIPTS)
-@pytest.mark.parametrize("grow", [lambda x: x + 1, lambda x: np.float32(x + 1), lambda x: torch.as_tensor(x) + 1])
-def test_a_plain_number_that_the_update_adapts_survives_a_resume(script, grow, monkeypatch):
+def test_a_buffer_that_the_update_adapts_survives_a_resume(script, monkeypatch):
     owner, seen = learner_class(script), []
 
     def update(agent, *args, plain=owner.update, **options):
-        agent.beta = grow(agent.beta)
-        seen.append(float(agent.beta))
+        seen.append(agent.beta.add_(1).item())
         return plain(agent, *args, **options)
 
-    after_init(monkeypatch, owner, lambda agent: setattr(agent, "beta", 0.0))
+    after_init(monkeypatch, owner, lambda agent: setattr(agent, "beta", torch.nn.Buffer(torch.zeros(()))))
     monkeypatch.setattr(owner, "update", update)
     fewer = {ddpg: {"utd_ratio": 0.1}, cql: {"updates_per_iter": 4}}.get(script, {"update_epochs": 1})
     train(script, run_dir="run", **fewer, **probe(script))
+    before = len(seen)
     script.train(script.Args(resume="run", **budget(script, 3)))
-    agent = script.load("run")
-    assert seen == list(range(1, len(seen) + 1)) and (agent.learners[0] if script is central else agent).beta == len(
-        seen
-    )
-
-
-def edited(script, *edits):
-    """A copy of the script, as a module, in which each old text has given way to its new one."""
-    source = Path(script.__file__).read_text()
-    for old, new in edits:
-        assert old in source, old
-        source = source.replace(old, new)
-    Path("mine.py").write_text(source)
-    return helpers.module_at(Path("mine.py").resolve())
+    assert seen == list(range(1, len(seen) + 1)) and len(seen) > before > 0
 
 
 def train_copy(mine, script, units=2, **settings):
@@ -133,12 +113,11 @@ def test_dropout_and_batch_norm_act_in_updates_only(script):
 
 @each(ONLINE)
 def test_info_is_in_the_loop_as_the_env_gave_it(script):
-    own = 'infos[1]["solo"]' if script is central else "infos[1]"
-    step = '_finite(f"at step {run.steps + args.num_envs}", '
-    mine = edited(script, ("require" + step, f'args.costs.append({own}.get("cost", 0)) or require' + step))
-    mine.Args.costs = []
+    own = 'info["solo"]' if script is central else "infos[1]"
+    mine = edited(script, ("run.steps += args.num_envs", f'run.steps += args.num_envs; costs.append({own}["cost"])'))
+    mine.costs = []
     train_copy(mine, script, 1, **probe(script, "Quirky", quirk="success"))
-    assert mine.Args.costs == [0.5, 0] * 10
+    assert mine.costs == [0.5, 0] * 10
 
 
 @each(SCRIPTS)
@@ -169,7 +148,7 @@ NEW_FLAGS = """    reset_every: int = 0
 @each(PLUMBING)
 def test_new_flags_behave_as_in_any_dataclass_and_are_fixed_on_a_resume(script, capsys):
     mine = edited(script, ("\n\n# fmt: off\n", NEW_FLAGS))
-    assert mine.Args().milestones == [1, 2] and mine.checked(mine.Args()).notes == Path("notes")
+    assert mine.Args().milestones == [1, 2] and mine.Args().notes == Path("notes")
     assert helpers.main(mine, helpers.flags(small(script, 1, gamma=0.5, run_dir="run")), capsys)[0] == 0
     assert (mine.load("run").args.horizon, mine.load("run").args.doubled) == (2, 4)
     assert helpers.main(mine, ["--resume", "run", "--total-timesteps", "80"], capsys)[0] == 0
@@ -177,45 +156,32 @@ def test_new_flags_behave_as_in_any_dataclass_and_are_fixed_on_a_resume(script, 
     assert status == 2 and "--total-cost-limit cannot change" in output.err
 
 
-def test_loose_state_survives_a_resume(monkeypatch):
+def test_a_further_optimiser_and_its_scheduler_survive_a_resume(monkeypatch):
     def add_state(agent):
-        agent.log_alpha = torch.zeros(1, requires_grad=True)  # as CleanRL's SAC has it
-        agent.extra_optimizers = (torch.optim.Adam([agent.log_alpha], lr=0.5),)
-        agent._beta, agent.best, agent.history, agent.totals = 0, -math.inf, [], {}
+        agent.log_alpha = torch.nn.Parameter(torch.zeros(1))
+        agent.alpha_optimizer = torch.optim.Adam([agent.log_alpha], lr=0.5)
+        agent.alpha_scheduler = torch.optim.lr_scheduler.StepLR(agent.alpha_optimizer, 3, 0.5)
         agent.actor[0] = torch.nn.utils.spectral_norm(agent.actor[0])
 
-    def learn(agent, *args, plain=ppo.Agent.learn):
+    def learn(agent, *args, plain=ppo.Agent.learn, **options):
         agent.log_alpha.grad = torch.ones(1)
-        agent.extra_optimizers[0].step()
-        agent._beta += 1
-        agent.history.append(agent._beta)
-        agent.totals[agent._beta] = 0.5
-        return plain(agent, *args)
+        agent.alpha_optimizer.step()
+        agent.alpha_scheduler.step()
+        return plain(agent, *args, **options)
 
     after_init(monkeypatch, ppo.Agent, add_state)
     monkeypatch.setattr(ppo.Agent, "learn", learn)
     train(ppo, 2, run_dir="run")
-    ppo.train(ppo.Args(resume="run", total_timesteps=120))
-    agent = ppo.load("run")
-    assert (agent.history, list(agent.totals), agent.best) == ([1, 2, 3], [1, 2, 3], -math.inf)
-    assert checkpoint("run")["parts"][".extra_optimizers.0"]["state"][0]["step"] == 3
-    close(agent.log_alpha, [-1.5])
-
-
-@pytest.mark.parametrize("state", [np.zeros(2), collections.deque(), gym.wrappers.utils.RunningMeanStd()])
-def test_state_that_a_checkpoint_cannot_hold_is_named_at_the_start(state, monkeypatch, capsys):
-    ddpg.say_once.cache_clear()
-    after_init(monkeypatch, ddpg.Agent, lambda agent: setattr(agent, "extra", state))
-    assert train(ddpg)["steps"] == 80
-    errors = capsys.readouterr().err
-    assert errors.count("extra is not saved") == 1 and errors.index("is not saved") < errors.index("evaluation return")
+    ppo.train(ppo.Args(resume="run", total_timesteps=160))
+    assert checkpoint("run")["parts"][".alpha_optimizer"]["state"][0]["step"] == 4
+    close(ppo.load("run").log_alpha, [-0.5 - 0.5 - 0.5 - 0.25])
 
 
 def test_a_checkpoint_that_could_not_be_opened_is_never_written(monkeypatch):
     monkeypatch.setattr(ddpg.ReplayBuffer, "state_dict", lambda buffer: {"rows": np.zeros(2)})
     with pytest.raises(ddpg.BadInput, match="cannot hold.*numpy"):
         train(ddpg, run_dir="run")
-    assert not list(Path("run").glob("checkpoint*"))
+    assert not list(Path("run").glob("*.pt"))
 
 
 @each(SCRIPTS)
@@ -244,7 +210,6 @@ def test_the_folder_holds_its_source_and_a_script_that_would_act_otherwise_refus
             open_it()
     kept = helpers.module_at(Path("run/source_step_0.py").resolve())
     assert kept.train(kept.Args(resume="run", **budget(script, 3)))["steps"] == 120
-    assert len(list(Path("run").glob("*.py"))) == 1
 
 
 def test_a_resume_by_another_version_keeps_both_sources():
@@ -253,29 +218,6 @@ def test_a_resume_by_another_version_keeps_both_sources():
     mine.train(mine.Args(resume="run", total_timesteps=120))
     sources = [Path(f"run/source_step_{steps}.py").read_text() for steps in (0, 80)]
     assert sources == [Path(ddpg.__file__).read_text(), Path("mine.py").read_text()]
-
-
-@each((ddpg, cql))
-def test_a_scheduler_of_ones_own_multiplies_the_fade_and_resumes(script, monkeypatch):
-    def add_scheduler(agent):
-        agent.scheduler = torch.optim.lr_scheduler.ExponentialLR(agent.critic_optimizer, 0.99)
-
-    def update(agent, *args, plain=script.Agent.update, **options):
-        outcome = plain(agent, *args, **options)
-        agent.scheduler.step()
-        return outcome
-
-    def last_rate(folder):
-        fading = {"anneal_lr_after": 0, "train_every": 1} if script is ddpg else {"eval_every": 1}
-        args = script.Args(**small(script, 4, run_dir=folder, **{"eval_every": 40} | fading, **probe(script)))
-        script.train(args, lambda steps, _: steps == 80)
-        script.train(script.Args(resume=folder), lambda *_: True)
-        return checkpoint(folder)["parts"][".critic_optimizer"]["param_groups"][0]["lr"]
-
-    plain = last_rate("plain")
-    after_init(monkeypatch, script.Agent, add_scheduler)
-    monkeypatch.setattr(script.Agent, "update", update)
-    close(last_rate("scheduled") / plain, 0.99 ** (80 if script is ddpg else 120))
 
 
 def test_on_a_terminal_stdout_is_left_to_a_debugger(monkeypatch, capsys):

@@ -1,4 +1,4 @@
-"""Nothing is shared between the scripts, so this holds their copies together."""
+"""Each script keeps its size and uses public names. Nothing is shared, so this holds their copies together too."""
 
 import ast
 import difflib
@@ -11,23 +11,25 @@ import pytest
 
 from helpers import ROOT, SCRIPTS, each
 
-MARK = "# ---- Settings, devices and seeds"
+CAPS = {"ddpg": 5_900, "ppo_lr_schedule": 5_900, "cql": 6_700, "ppo_central_critic": 7_100}  # never raised
+MARK = "\n# ---- Runs"
 PPOS = "ppo_central_critic ppo_lr_schedule"
 COPIES = {
-    "ddpg cql ppo_central_critic ppo_lr_schedule": "WithPresets Normalizer.observe Normalizer.forward "
-    "Normalizer.as_batch fade_rates import_env_module one_number describe_obs Flattener filmed open_eval_env",
-    "ddpg cql ppo_lr_schedule": "gym_make refuse_old_api checked_first_step FlatEnv flattened require_fit",
-    "ddpg ppo_central_critic ppo_lr_schedule": "main",
-    "ddpg cql": "ActionScale fingerprint",
-    "ddpg ppo_lr_schedule": "open_envs make_nth_env keep_info_apart",
-    PPOS: "gae clip_gradient minibatches standardized explained_variance hidden_layers linear mean_metrics "
-    "plan_iterations warn_if_greedy_is_stuck describe_actions Categorical.logits "
+    f"ddpg cql {PPOS}": "WithPresets Normalizer.as_batch flatten",
+    f"ddpg {PPOS}": "Normalizer.__init__ Normalizer.observe Normalizer.forward to_float32 make_eval_env",
+    "ddpg cql ppo_lr_schedule": "require_fit",
+    "ddpg cql ppo_central_critic": "scale_rates",
+    "ddpg cql": "ActionScale soft_update describe_actions",
+    "ddpg ppo_lr_schedule": "FlatEnv open_envs make_nth_env keep_infos_apart",
+    "cql ppo_central_critic": "describe_obs",
+    PPOS: "gae minibatches standardized linear describe_actions Normalizer Categorical.logits "
     + " ".join(
         f"{head}.{method}"
         for head in ("Categorical", "Gaussian")
         for method in ("__init__", "greedy", "sample", "log_prob_and_entropy", "to_env_units")
     ),
 }
+NOT_TORCHS = {"_add_info", "_replace"}  # a hook of gymnasium's vector envs, and a NamedTuple's method
 
 
 def source(script):
@@ -48,8 +50,34 @@ def assert_same(texts):
             pytest.fail(difference, pytrace=False)
 
 
-def test_the_plumbing_is_the_same():
-    assert_same({x.__name__: source(x.__name__).split(MARK)[1].split("def main(")[0] for x in SCRIPTS})
+def private_names(text):
+    """The attributes, imported modules and names in strings that begin with one underscore."""
+    words = set()
+    for node in ast.walk(ast.parse(text)):
+        for field in ("attr", "module", "name", "value"):
+            if isinstance(word := getattr(node, field, None), str) and re.fullmatch(r"[\w.]+", word):
+                words.update(word.split("."))
+    return {word for word in words if re.match("_[A-Za-z]", word)}
+
+
+@pytest.mark.parametrize(("script", "cap"), CAPS.items())
+def test_a_script_stays_under_its_cap(script, cap):
+    """In syntax nodes, which cramming does not lower. What comes in is paid for by what goes."""
+    assert sum(isinstance(node, ast.expr | ast.stmt) for node in ast.walk(ast.parse(source(script)))) <= cap
+
+
+@pytest.mark.parametrize("script", CAPS)
+def test_a_script_uses_no_private_name_of_torchs(script):
+    assert private_names(source(script)) <= NOT_TORCHS
+
+
+def test_a_private_name_is_found_in_any_spelling():
+    text = "import torch._a; from torch._b import _c; torch._d.e(); import_module('torch._f'); getattr(torch, '_g')"
+    assert private_names(text) == {"_a", "_b", "_c", "_d", "_f", "_g"}
+
+
+def test_the_section_on_runs_is_the_same():
+    assert_same({script: source(script).split(MARK)[1] for script in CAPS})
 
 
 def test_the_common_flags_are_the_same():

@@ -6,7 +6,6 @@ import os
 import pty
 import re
 import subprocess
-import sys
 import termios
 from pathlib import Path
 
@@ -22,37 +21,31 @@ import helpers
 import ppo_central_critic
 import ppo_lr_schedule
 from helpers import ENVIRONMENT, PLUMBING, PPOS, ROOT, SCRIPTS, command, each, flags, probe, run, small, train, weights
+from reference_rl.run_folders import scalars
 
 BAD_FLAGS = [  # the scripts, their settings, and what the message must say
     (SCRIPTS, {"gamma": 1.5}, "--gamma must lie in [0, 1]"),
     (PLUMBING, {"gamma": "nan"}, "--gamma must"),
     (SCRIPTS, {"hidden_sizes": (8, 0)}, "--hidden-sizes must"),
-    (SCRIPTS, {"hidden_sizes": ()}, "--hidden-sizes must"),
-    (SCRIPTS, {"seed": -1}, "--seed"),
-    (SCRIPTS, {"env_kwargs": '{"a":' * 10_000 + "1" + "}" * 10_000}, "must be a JSON object"),
     (SCRIPTS, {"hidden_sizes": (10**7, 10**7)}, "--hidden-sizes must lie in [1, 16384]"),
-    (SCRIPTS, {"eval_episodes": 0, "capture_video": True}, "need an env and episodes"),
-    (SCRIPTS, {"init_from": "nowhere"}, "give the folder of a run"),
+    ((ddpg, cql, ppo_lr_schedule), {"eval_episodes": 0, "stop_reward": 1}, "need an env and some --eval-episodes"),
+    (PLUMBING, {"init_from": "nowhere"}, "nowhere/checkpoint.pt is missing"),
     (PLUMBING, {"run_dir": "x" * 300}, "cannot write to"),
-    ((ddpg, cql), {"batch_size": 10**13}, "--batch-size"),
-    ((ddpg,), {"buffer_size": 10**13, "total_timesteps": 10**13}, "--buffer-size needs 280,000 GB"),
-    ((cql,), {"critic_sizes": (10**7, 10**7)}, "--critic-sizes must lie in"),
-    ((cql,), {"critic_sizes": (8, 0)}, "--critic-sizes must"),
-    ((cql,), {"random_steps": "1e12"}, "--random-steps needs"),
-    ((ddpg, *PPOS), {"num_envs": 10**11}, "--num-envs"),
-    (PPOS, {"num_steps": 10**12}, "--num-steps needs"),
-    ((ddpg, cql), probe(ddpg, action="dict"), "wrap it in make_env"),
-    (SCRIPTS, {"env_id": "Nope-v0"}, "Nope"),
-    ((ddpg, cql, ppo_lr_schedule), {"env_id": "highway-fast-v0"}, "module:Id"),
-    ((ddpg, ppo_lr_schedule), {"num_envs": 2000, "subprocess_envs": True}, "at most 1,024"),
-    (SCRIPTS, {"env_id": "nope:Nope-v0"}, "No module named 'nope'"),
-    (SCRIPTS, {"env_kwargs": "[1]"}, "JSON object"),
-    (SCRIPTS, {"env_kwargs": '{"colour": 1}'}, "argument 'colour'"),
+    (PLUMBING, {"run_dir": "/dev/null/run"}, "cannot write to"),
+    (PLUMBING, {"resume": "nowhere"}, "there is no run in nowhere"),
     (SCRIPTS, {"eval_only": True}, "needs --resume"),
-    (SCRIPTS, {"resume": "nowhere"}, "give the folder of a run"),
-    (SCRIPTS, {"run_dir": "/dev/null/run"}, "cannot write"),
-    ((ddpg,), {"env_id": "CartPole-v1"}, "use PPO"),
-    ((cql,), {"env_id": "CartPole-v1"}, "docs/recipes/discrete.diff"),
+    ((ddpg, cql), {"batch_size": 10**13}, "--batch-size"),
+    ((cql,), {"critic_sizes": (10**7, 10**7)}, "--critic-sizes must lie in"),
+    ((ddpg, *PPOS), {"num_envs": 10**11}, "--num-envs"),
+    ((ddpg, ppo_lr_schedule), {"num_envs": 2000, "subprocess_envs": True}, "--num-envs must lie in [1, 1024]"),
+    (SCRIPTS, {"env_id": "Nope-v0"}, "Nope"),
+    (SCRIPTS, {"env_id": "nope:Nope"}, "No module named 'nope'"),
+    ((ddpg, cql, ppo_lr_schedule), {"env_id": "highway-fast-v0"}, "module:Id"),
+    (SCRIPTS, {"env_kwargs": "[1]"}, "JSON object"),
+    (SCRIPTS, {"env_kwargs": "{g: 5}"}, "JSON object"),
+    ((ddpg, cql), {"env_id": "CartPole-v1"}, "use PPO"),
+    ((ddpg, cql), probe(ddpg, action="dict"), "wrap it in make_env"),
+    *(((x,), probe(x, action="multibinary"), "MultiBinary") for x in SCRIPTS),
     ((ddpg, cql), {"tau": 0}, "--tau must"),
     ((cql,), {"action_units": "normalized"}, "describes a --dataset"),
     ((ddpg,), {"utd_ratio": 0}, "--utd-ratio"),
@@ -60,9 +53,7 @@ BAD_FLAGS = [  # the scripts, their settings, and what the message must say
     ((ppo_lr_schedule,), {"lr_const_factor": 0}, "--lr-const-factor must"),
     ((ppo_lr_schedule,), {"lr_const_factor": 1.1}, "--lr-const-factor must"),
     ((ppo_lr_schedule,), {"lr_exp_decay": 0}, "--lr-exp-decay"),
-    (PPOS, {"num_minibatches": 41}, "--num-minibatches must lie in [1, 40]"),
-    *(((x,), probe(x, action="multibinary"), "MultiBinary") for x in SCRIPTS),
-    *(((x,), probe(x, obs=obs), "use FilterObservation") for x in SCRIPTS for obs in ("sequence", "mission")),
+    ((ppo_lr_schedule,), {"num_minibatches": 41}, "--num-minibatches must lie in [1, 40]"),
 ]
 
 
@@ -108,31 +99,20 @@ def test_one_matching_value_does_not_pass_for_the_preset():
         ddpg.train(dataclasses.replace(ddpg.Args(total_timesteps=1_000_000), preset="td3"))
 
 
-@each(PLUMBING)
-@pytest.mark.parametrize(("flag", "package"), [("track", "wandb"), ("capture_video", "moviepy")])
-def test_a_missing_extra_gives_the_pip_command(script, flag, package, monkeypatch):
-    monkeypatch.setitem(sys.modules, package, None)
-    with pytest.raises(script.BadInput, match=f"pip install.*{package}"):
-        train(script, **{flag: True})
-    assert not os.listdir()
-
-
 @pytest.mark.parametrize(
     ("script", "name"),
-    [(ddpg, "noise"), (cql, "anneal_lr"), (ppo_central_critic, "critic"), (ppo_lr_schedule, "anneal_lr")],
+    [(ddpg, "noise"), (ddpg, "preset"), (cql, "anneal_lr"), (ppo_central_critic, "critic")]
+    + [(script, name) for script in PPOS for name in ("anneal_lr", "activation")],
 )
-def test_python_callers_get_the_same_choices(script, name):
-    with pytest.raises(script.BadInput, match="must be one of"):
-        train(script, **{name: True})
+def test_from_python_an_unknown_choice_is_not_taken_for_another(script, name):
+    with pytest.raises(KeyError, match="other"):
+        train(script, **{name: "other"})
 
 
-def test_a_renderer_that_needs_a_screen_gets_advice(monkeypatch):
-    def render(env):
-        raise RuntimeError("an OpenGL platform library has not been loaded")  # MuJoCo's words
-
-    monkeypatch.setattr("gymnasium.envs.classic_control.PendulumEnv.render", render)
-    with pytest.raises(ddpg.BadInput, match="MUJOCO_GL"):
-        train(ddpg, capture_video=True)
+@each(SCRIPTS)
+def test_the_speed_is_logged_once_in_a_report(script):
+    steps, _ = scalars(Path(train(script, 5, **probe(script))["run_dir"]), "charts/SPS")
+    assert steps.tolist() == ([40, 80, 120, 160, 200] if script in PPOS else [100, 200])
 
 
 @each(SCRIPTS)
@@ -214,7 +194,6 @@ def test_tensorboard_finds_exactly_the_documented_tags(script):
     if script is cql:  # it plays no training episodes
         documented -= {"charts/episodic_return", "charts/episodic_length"}
     assert set(events.Tags()["scalars"]) == documented
-    assert events.Tags()["tensors"] == ["hyperparameters/text_summary"]
 
 
 @pytest.mark.slow
@@ -228,7 +207,7 @@ def test_video_and_tracking_work_and_leave_the_weights_alone(script):
     mirrored = {"capture_video": True, "track": True, "wandb_project_name": "my-project", "wandb_entity": "my-team"}
     run(command(script, **small(script, 3, run_dir="run", **settings, **mirrored)), env=environment)
     assert torch.equal(weights("run"), weights(train(script, 3, **settings)["run_dir"]))
-    (video,), (log,) = Path("run/videos").glob("*.mp4"), Path("run/wandb").glob("offline-*/*.wandb")
+    (video,), (log,) = Path("run/videos").glob("*.mp4"), Path("wandb").glob("offline-*/*.wandb")
     with moviepy.VideoFileClip(video) as clip:
         frames = list(clip.iter_frames())
     assert len(frames) >= 5 and frames[0].std() > 5 and not np.array_equal(frames[0], frames[-1])

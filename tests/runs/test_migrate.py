@@ -14,6 +14,8 @@ import torch
 import cql
 import ddpg
 import helpers
+import ppo_central_critic
+import ppo_lr_schedule
 from helpers import PPOS, ROOT, SCRIPTS, budget, checkpoint, close, contents, each, same
 from reference_rl import migrate
 
@@ -28,6 +30,22 @@ def stored(script, version, **args):
     return checkpoint("run")
 
 
+def assert_predicts_as_stored(script):
+    expected = json.loads(Path("run/expected.json").read_text())
+    close(helpers.predict(script, script.load("run"), expected["obs"]), expected["action"])
+    close(helpers.value(script, {"run_dir": "run"}, expected["obs"]), expected["value"], 1e-4)
+
+
+def assert_rates(factor):
+    """Each optimiser was last set to its flag's rate times the factor."""
+    saved = checkpoint("run")
+    flags = {".actor_optimizer": "actor_lr", ".critic_optimizer": "critic_lr", ".dual_optimizer": "alpha_lr"}
+    rates = {key: float(part["param_groups"][0]["lr"]) for key, part in saved["parts"].items() if "optimizer" in key}
+    assert rates and rates == pytest.approx(
+        {key: factor * saved["args"][flags.get(key, "learning_rate")] for key in rates}
+    )
+
+
 @each(SCRIPTS)
 @pytest.mark.parametrize("version", [*OLD, ddpg.CHECKPOINT_FORMAT])
 def test_every_format_opens_and_goes_on(script, version):
@@ -40,10 +58,37 @@ def test_every_format_opens_and_goes_on(script, version):
     assert version not in OLD or Path(f"run/checkpoint.format-{version}.pt").read_bytes() == before
     again = script.train(script.Args(resume="run", eval_only=True))
     assert (again["steps"], again["train_seconds"]) == (80, old["progress"][-1]["train_seconds"])
-    expected = json.loads(Path("run/expected.json").read_text())
-    close(helpers.predict(script, script.load("run"), expected["obs"]), expected["action"])
-    close(helpers.value(script, {"run_dir": "run"}, expected["obs"]), expected["value"], 1e-4)
+    assert_predicts_as_stored(script)
     assert script.train(script.Args(resume="run", **budget(script, 3)))["steps"] == 120
+    last_factor = {cql: 1 / 120, ppo_lr_schedule: 0.9 * 0.99**3}.get(script, 1)  # PPO's chain has stepped once more
+    assert_rates(last_factor)
+
+
+RELEASED = ROOT / "tests/fixtures/format-4/release-0.3.0"  # stopped after 80 of 160 steps, by make_fixtures.py
+
+
+@pytest.mark.parametrize(
+    ("name", "script", "factor"),
+    [
+        ("ddpg", ddpg, (1 - 120 / 160) ** 2),
+        ("cql", cql, 1 - 119 / 160),
+        ("ppo_central_critic", ppo_central_critic, 1 - 2 / 4),
+        ("ppo_lr_schedule", ppo_lr_schedule, 0.9 * 0.99**3 * (1 - 3 / 4)),
+        ("native-envs", ppo_lr_schedule, 0.9 * 0.99**3 * (1 - 3 / 4)),
+    ],
+)
+def test_a_run_that_stored_its_annealed_rate_goes_on_along_its_schedule(name, script, factor):
+    shutil.copytree(RELEASED / name, "run")
+    assert_predicts_as_stored(script)
+    assert script.train(script.Args(resume="run"), on_evaluation=lambda *_: True)["steps"] == 120
+    assert_rates(factor)
+
+
+def test_a_run_that_had_native_envs_resumes_from_the_command_line(capsys):
+    shutil.copytree(RELEASED / "native-envs", "run")
+    assert checkpoint("run")["args"]["native_envs"]
+    status, output = helpers.main(ppo_lr_schedule, ["--resume", "run"], capsys)
+    assert status == 0 and json.loads(output.out)["iterations"] == 4
 
 
 @each(SCRIPTS)
@@ -58,7 +103,7 @@ def test_each_weight_keeps_its_own_moments(script):
         names = [x for x in old["agent"] if x.endswith(("weight", "bias", "log_std", "log_alpha", "log_multiplier"))]
         weights = [old["agent"][x] for x in names if prefix is None or x.startswith(prefix)]
         key_now = key.replace("networks", "learners")
-        (group,) = script.loose_state(agent)[0][key_now].param_groups
+        (group,) = script.optimizers_of(agent)[key_now].param_groups
         assert old[key]["state"] and len(new[key_now]["state"]) == len(old[key]["state"])
         for index, moments in new[key_now]["state"].items():
             (was,) = (i for i, x in enumerate(weights) if torch.equal(x, group["params"][index]))
@@ -76,7 +121,7 @@ def test_the_replay_and_its_priorities_are_whole(version):
 
 
 @each((ddpg, cql, *PPOS))
-def test_a_rate_that_had_faded_starts_from_the_flag_again(script):
+def test_a_rate_that_had_fallen_to_zero_starts_from_the_flag_again(script):
     old = stored(script, 3)
     for part in (x for name, x in old["parts"].items() if "optimizer" in name):
         part["param_groups"][0]["lr"] = 0.0
@@ -85,7 +130,7 @@ def test_a_rate_that_had_faded_starts_from_the_flag_again(script):
     before = helpers.predict(script, script.load("run"), [0.3])
     script.train(script.Args(resume="run", **budget(script, 4)))
     rates = [x["param_groups"][0] for name, x in checkpoint("run")["parts"].items() if "optimizer" in name]
-    assert all(x["initial_lr"] > 0 and x["lr"] > 0 for x in rates)
+    assert all(x["lr"] > 0 for x in rates)
     assert helpers.predict(script, script.load("run"), [0.3]) != before
 
 

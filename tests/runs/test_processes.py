@@ -38,15 +38,16 @@ class Remote(probe_envs.Probe):
 gym.register("Remote-v0", Remote)
 
 
-@pytest.mark.parametrize(("how", "workers", "count"), [("fork", False, 3), ("exec", True, 4)])
-def test_an_envs_simulator_can_be_ended(how, workers, count):
-    train(ddpg, 1, env_id="Remote-v0", env_kwargs={"how": how}, subprocess_envs=workers)
-    assert Path("ends.txt").read_text().split() == ["-15"] * count
+@pytest.mark.parametrize(("how", "workers", "count"), [("fork", False, 3), ("fork", True, 4), ("exec", True, 4)])
+def test_an_env_may_start_a_simulator_and_end_it(how, workers, count):
+    assert train(ddpg, 1, env_id="Remote-v0", env_kwargs={"how": how}, subprocess_envs=workers)["eval_return"] == 1
+    ends = Path("ends.txt").read_text().split()
+    assert len(ends) == count and set(ends) <= {"-15", "143"}  # by SIGTERM, and not after its nine seconds
 
 
 def test_a_forked_worker_leaves_cudas_generators_alone(monkeypatch):
     generator = torch.Generator().manual_seed(7)
-    monkeypatch.setattr(torch.cuda, "default_generators", (generator,))  # inherited, while is_initialized is False
+    monkeypatch.setattr(torch.cuda, "manual_seed", generator.manual_seed)
     monkeypatch.setattr(torch.cuda, "is_initialized", lambda: False)
     ddpg.seed_all(1)
     assert generator.initial_seed() == 7
@@ -57,16 +58,15 @@ def test_a_spawned_workers_refusal_comes_back_and_its_prints_stay_off_stdout():
     source = Path(ddpg.__file__).read_text()
     source = source.replace("    main()\n", '    __import__("multiprocessing").set_start_method("spawn")\n    main()\n')
     Path("mine.py").write_text(source.replace("    # Your wrappers go here.", "    print('made', flush=True)  #"))
-    settings = small(ddpg, num_envs=1, subprocess_envs=True, **probe(ddpg, "Quirky", quirk="vector reward"))
+    settings = small(ddpg, num_envs=1, subprocess_envs=True, **probe(ddpg, "Quirky", quirk="negative for discrete"))
     done = run([sys.executable, "mine.py", *flags(settings)], status=2, timeout=120)
-    assert "one number" in done.stderr.splitlines()[-1] and done.stderr.count("made\n") == 2 and not done.stdout
+    assert "outside its observation space" in done.stderr.splitlines()[-1]
+    assert done.stderr.count("made\n") == 2 and not done.stdout
 
 
 @each(PLUMBING)
-def test_the_current_folder_is_searched_only_for_an_env_that_lies_there(script, monkeypatch, tmp_path):
+def test_an_env_may_lie_in_the_current_folder(script, monkeypatch):
     monkeypatch.setattr(sys, "path", [x for x in sys.path if x])
-    train(script, 1, **probe(script))
-    assert str(tmp_path) not in sys.path
     name = f"beside_{script.__name__}"
     Path(f"{name}.py").write_text("from probe_envs import Solo")
     settings = probe(script)

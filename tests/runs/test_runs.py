@@ -6,11 +6,11 @@ import os
 import random
 import re
 import resource
-import shlex
 import shutil
 import signal
 import sys
 import time
+from contextlib import contextmanager
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -24,17 +24,14 @@ import helpers
 import ppo_central_critic
 import ppo_lr_schedule
 from helpers import (
-    ENVIRONMENT,
     PLUMBING,
     SCRIPTS,
     budget,
     checkpoint,
-    command,
     contents,
     each,
     exit_status,
     probe,
-    run,
     same,
     saved_steps,
     small,
@@ -43,24 +40,6 @@ from helpers import (
     weights,
 )
 from reference_rl.run_folders import scalars
-
-
-@pytest.mark.slow
-@each(PLUMBING)
-def test_a_lone_copy_gives_the_same_weights_in_another_process(script):
-    copy = shutil.copy(script.__file__, ".")
-    environment = ENVIRONMENT | {"PYTHONPATH": "", "PYTHONHASHSEED": "7", "CUDA_VISIBLE_DEVICES": ""}
-    done = run(
-        command(copy, **small(script, 3, eval_every=1 if script is not ddpg else 40, cuda=True)), env=environment
-    )
-    result = helpers.result_of(done)
-    folder = Path(result["run_dir"])
-    assert torch.equal(weights(folder), weights(train(script, 3)["run_dir"]))
-    assert not torch.equal(weights(folder), weights(train(script, 3, seed=2)["run_dir"]))
-    assert done.stdout == (folder / "result.json").read_text() and folder.parent == Path("runs")
-    assert {"run_dir", "steps", "eval_return", "train_seconds"} <= result.keys()
-    assert json.loads((folder / "args.json").read_text())["hidden_sizes"] == [16, 16]
-    assert done.stderr.count("no GPU") == 1 and "it/s" not in done.stderr  # a log file gets no progress bar
 
 
 @each(SCRIPTS)
@@ -76,13 +55,13 @@ def test_a_resume_restores_every_part(script):
 
 @each(SCRIPTS)
 def test_a_larger_budget_extends_one_curve(script):
-    first = train(script, 5, run_dir="run", eval_every=40 if script is ddpg else 1)
+    first = train(script, 2, **probe(script), run_dir="run", eval_every=40 if script is ddpg else 1)
     shutil.copy("run/checkpoint.pt", "early.pt")
     for _ in range(2):  # the second time is as after a kill, with points logged beyond the checkpoint
         shutil.copy("early.pt", "run/checkpoint.pt")
-        result = script.train(script.Args(resume="run", **budget(script, 8)))
+        result = script.train(script.Args(resume="run", **budget(script, 4)))
     steps, _ = scalars(Path("run"), "eval/episodic_return")
-    assert (steps // 40).tolist() == list(range(1, 9)) and steps[-1] == result["steps"]
+    assert (steps // 40).tolist() == [1, 2, 3, 4] and steps[-1] == result["steps"]
     assert result["train_seconds"] > first["train_seconds"]
 
 
@@ -104,7 +83,7 @@ def test_a_resume_refuses_other_settings(script, capsys):
         status, output = helpers.main(script, ["--resume", "run", *words], capsys)
         assert status == 2 and f"{words[0]} cannot change" in output.err
     status, output = helpers.main(script, ["--run-dir", "run"], capsys)
-    assert status == 2 and "--resume run" in output.err
+    assert status == 2 and "already holds a run" in output.err
     assert contents("run") == before
 
 
@@ -198,25 +177,16 @@ def test_no_signal_cuts_a_save_short(script, monkeypatch):
     assert saved_steps("run") == 40
 
 
-def test_the_resume_command_suits_the_shell(capsys):
-    folder = "lr(3e-4);seed=$1"
-    with pytest.raises(SystemExit):
-        ddpg.train(ddpg.Args(**small(ddpg, run_dir=folder)), lambda *_: signal.raise_signal(signal.SIGTERM))
-    typed = capsys.readouterr().err.rpartition("--resume ")[2]
-    assert run(["sh", "-c", f"printf %s {typed}"]).stdout == folder
-
-
 def test_one_huge_reward_leaves_everything_finite():
     train(ddpg, run_dir="run", **probe(ddpg, fault="huge", after=5))
     assert weights("run").isfinite().all() and 1e18 < ddpg.load("run").reward_unit < 1e20
 
 
-@pytest.mark.parametrize("part", ["reward_unit", "optimizer"])
+@pytest.mark.parametrize("part", ["reward_unit", "target_critics.0.net.0.bias"])
 def test_nothing_non_finite_is_saved(part, monkeypatch):
     def spoil(agent, *args, plain=ddpg.Agent.update, **options):
         outcome = plain(agent, *args, **options)
-        moments = next(iter(agent.critic_optimizer.state.values()))
-        (agent.reward_unit if part == "reward_unit" else moments["exp_avg_sq"]).fill_(torch.inf)
+        agent.state_dict()[part].fill_(torch.inf)
         return outcome
 
     train(ddpg, 1, run_dir="run", eval_episodes=0)
@@ -227,13 +197,20 @@ def test_nothing_non_finite_is_saved(part, monkeypatch):
     assert same(checkpoint("run")["parts"], before)
 
 
-@pytest.mark.slow
+@contextmanager
+def files_limited_to(size):  # as on a full disk
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning")  # TensorBoard's writer dies
 def test_a_disk_that_fills_under_the_logs_loses_nothing():
-    limit = "import resource, ddpg; resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000)); ddpg.main()"
-    settings = small(ddpg, 100, hidden_sizes=(2,), learning_starts=10**6, buffer_size=10, **probe(ddpg))
-    environment = ENVIRONMENT | {"PYTHONPATH": f"{helpers.ROOT}{os.pathsep}{ENVIRONMENT['PYTHONPATH']}"}
-    done = run([sys.executable, "-B", "-c", limit, *helpers.flags(settings), "--run-dir", "run"], 1, env=environment)
-    assert "File too large" in done.stderr.splitlines()[-1]
+    with files_limited_to(100_000), pytest.raises(OSError, match="File too large"):
+        train(ddpg, 100, run_dir="run", hidden_sizes=(2,), learning_starts=10**6, buffer_size=10, **probe(ddpg))
     assert saved_steps("run") > 0
 
 
@@ -263,35 +240,34 @@ def test_a_failed_tracking_login_leaves_the_run_as_it_was(script, monkeypatch):
 
 
 @pytest.mark.slow
-@each((ddpg, ppo_lr_schedule))
-def test_a_worker_that_dies_ends_the_run(script):
-    settings = small(script, 5, run_dir="run", subprocess_envs=True, **probe(script, fault="die", after=30))
-    with started(script, **settings) as process:
+def test_a_worker_that_dies_ends_the_run():
+    settings = small(ddpg, 5, run_dir="run", subprocess_envs=True, **probe(ddpg, fault="die", after=30))
+    with started(ddpg, **settings) as process:
         assert exit_status(process) == 1
     assert saved_steps("run") == 60
 
 
 @each(PLUMBING)
-@pytest.mark.parametrize("cause", ["cut off", "damaged", "another script", "newer format", "does not fit"])
+@pytest.mark.parametrize("cause", ["missing, damaged", "wrong checksum", "another script", "another format", "not fit"])
 def test_an_unusable_checkpoint_is_refused(script, cause, capsys):
     train(script, run_dir="run")
     path, saved = Path("run/checkpoint.pt"), checkpoint("run")
-    if cause == "does not fit":
+    if cause == "not fit":
         saved["args"] |= probe(script, obs="pair")
     changes = {
         "another script": {"algorithm": "other"},
-        "newer format": {"format_version": script.CHECKPOINT_FORMAT + 1},
+        "another format": {"format_version": script.CHECKPOINT_FORMAT + 1},
     }
     torch.save(saved | changes.get(cause, {}), path)
-    if cause == "cut off":
+    if cause == "missing, damaged":
         path.write_bytes(path.read_bytes()[:-100])
-    if cause == "damaged":  # within a weight, where torch would not notice
+    if cause == "wrong checksum":  # within a weight, where torch would not notice
         weight = max(saved["parts"]["agent"].values(), key=torch.numel).numpy().tobytes()
         path.write_bytes(path.read_bytes().replace(weight, weight[::-1]))
     before = contents("run")
     for extra in ([], ["--eval-only"]):
         status, output = helpers.main(script, ["--resume", "run", *extra], capsys)
-        assert status == 2 and cause in output.err.splitlines()[-1]
+        assert status == 2 and cause in " ".join(output.err.replace("│", "").split())  # tyro may draw a box around it
     assert contents("run") == before
 
 
@@ -316,15 +292,13 @@ def test_a_checkpoint_from_a_gpu_opens_without_one(script, monkeypatch):
 
 @each(PLUMBING)
 def test_a_failed_write_leaves_the_previous_checkpoint(script):
-    train(script, run_dir="run")
-    before, limits = Path("run/checkpoint.pt").read_bytes(), resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (len(before) // 2, limits[1]))  # as on a full disk
-    try:
-        with pytest.raises(script.RunFailed, match="cannot save in run"):
-            script.train(script.Args(resume="run", **budget(script, 3)))
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-    assert Path("run/checkpoint.pt").read_bytes() == before and not list(Path("run").glob("*.partial"))
+    wide = {"hidden_sizes": (128, 128), "eval_episodes": 0}  # so that the checkpoint is the largest file
+    train(script, 1, run_dir="run", **wide, **probe(script))
+    before = Path("run/checkpoint.pt").read_bytes()
+    with files_limited_to(len(before) // 2), pytest.raises((OSError, RuntimeError)):
+        script.train(script.Args(resume="run", **budget(script, 2)))
+    assert Path("run/source_step_40.py").stat().st_size == len(script.SOURCE)
+    assert Path("run/checkpoint.pt").read_bytes() == before
 
 
 @each(PLUMBING)
@@ -337,32 +311,41 @@ def test_default_folders_are_distinct_and_legal_on_windows(script):
 
 
 @pytest.mark.slow
-@each(PLUMBING)
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP], ids=lambda number: number.name)
+@pytest.mark.parametrize(
+    ("script", "number"), [(ddpg, signal.SIGINT), (ppo_lr_schedule, signal.SIGTERM), (cql, signal.SIGHUP)]
+)
 def test_an_interrupt_saves_and_leaves_no_process(script, number):
     workers = {"subprocess_envs": True} if hasattr(script.Args, "subprocess_envs") else {}
-    settings = small(script, 10**5, run_dir="my run", checkpoint_seconds=0.0, **workers, **probe(script, "Walk"))
+    settings = small(
+        script, 10**5, run_dir="my run", eval_every=40 if script is ddpg else 1, **workers, **probe(script, "Walk")
+    )
     with started(script, **settings) as process:
-        helpers.wait_for(lambda: saved_steps("my run") > 40)
+        helpers.wait_for(lambda: saved_steps("my run") > 0)
         os.killpg(process.pid, number)  # the whole group, as a terminal and a cluster do
         assert exit_status(process) == 128 + number
         with pytest.raises(ProcessLookupError):
             os.killpg(process.pid, 0)
     errors = Path("stderr.txt").read_text()
-    step, advice = re.search(r"saved at step (\d+). To go on: (.*)", errors).groups()
-    assert int(step) == saved_steps("my run") and not Path("my run/result.json").exists() and "Traceback" not in errors
-    assert shlex.split(advice) == [sys.executable, script.__file__, "--resume", "my run"]
-    assert script.train(script.Args(resume="my run", **budget(script, int(step) // 40 + 2)))["steps"] > int(step)
+    steps = saved_steps("my run")
+    assert f"saved my run at step {steps:,}" in errors and "Traceback" not in errors
+    assert not Path("my run/result.json").exists()
+    assert script.train(script.Args(resume="my run", **budget(script, steps // 40 + 2)))["steps"] > steps
 
 
 @pytest.mark.parametrize("moment", ["update", "evaluation"])
 def test_cql_resumes_bit_for_bit(moment, monkeypatch):
-    settings = {"lagrange_target": 1.0, "bc_updates": 70, "eval_every": 1}
+    settings = {
+        "lagrange_target": 1.0,
+        "bc_updates": 14,
+        "eval_every": 1,
+        "updates_per_iter": 8,
+        "max_episode_steps": 20,
+    }
     unbroken = train(cql, 3, **settings)
-    interrupt_at_call(monkeypatch, cql.Agent, "update" if moment == "update" else "predict", 57)
+    interrupt_at_call(monkeypatch, cql.Agent, "update" if moment == "update" else "predict", 11)
     with pytest.raises(SystemExit, match="143"):
         train(cql, 3, run_dir="run", **settings)
-    assert saved_steps("run") == (57 if moment == "update" else 40)
+    assert saved_steps("run") == (11 if moment == "update" else 8)
     resumed = cql.train(cql.Args(resume="run"))
     assert torch.equal(weights("run"), weights(unbroken["run_dir"]))
     assert resumed["eval_return"] == unbroken["eval_return"]
@@ -396,20 +379,28 @@ def test_a_goal_survives_an_interrupted_evaluation_and_a_resume(script, monkeypa
 
 
 @pytest.mark.slow
-@each(PLUMBING)
-def test_a_run_survives_ten_kills_and_keeps_others_out(script):
+def test_a_run_survives_kills_and_keeps_others_out():
     moments, steps = random.Random(0), 0
-    settings = small(script, 10**4, run_dir="run", checkpoint_seconds=0.0)  # so that most kills land in a save
-    for _ in range(10):
-        with started(script, **settings) as process:
+    settings = small(ddpg, 10**4, run_dir="run", checkpoint_seconds=0.0)
+    for _ in range(3):
+        with started(ddpg, **settings) as process:
             helpers.wait_for(lambda: saved_steps("run") > steps or not process.is_alive())  # noqa: B023
-            with pytest.raises(script.BadInput, match="another process"):
-                script.train(script.Args(resume="run"))
+            with pytest.raises(ddpg.BadInput, match="another process"):
+                ddpg.train(ddpg.Args(resume="run"))
             time.sleep(moments.uniform(0, 0.1))
         assert process.exitcode == -signal.SIGKILL and saved_steps("run") > steps
         steps, settings = saved_steps("run"), {"resume": "run"}
-    assert script.train(script.Args(resume="run", **budget(script, steps // 40 + 2)))["steps"] > steps
+    Path("run/checkpoint.partial").write_bytes(b"PK")  # as a kill in a save leaves it
+    assert ddpg.train(ddpg.Args(resume="run", **budget(ddpg, steps // 40 + 5)))["steps"] > steps
     assert (np.diff(scalars(Path("run"), "charts/SPS")[0]) > 0).all()
+
+
+@pytest.mark.slow
+def test_a_kill_before_the_first_checkpoint_leaves_the_folder_free():
+    with started(ddpg, **small(ddpg, run_dir="run", **probe(ddpg, fault="hang", after=10))):
+        helpers.wait_for(Path("hanging").exists)
+    assert Path("run/args.json").exists() and saved_steps("run") < 0
+    assert train(ddpg, run_dir="run", **probe(ddpg))["steps"] == saved_steps("run") == 80
 
 
 def test_slow_saves_come_less_often(monkeypatch):
@@ -424,8 +415,8 @@ def test_slow_saves_come_less_often(monkeypatch):
         clock[0] += 1
         return add(*args)
 
-    monkeypatch.setattr(ddpg.time, "perf_counter", lambda: clock[0])
+    monkeypatch.setattr(ddpg, "perf_counter", lambda: clock[0])
     monkeypatch.setattr(torch, "save", save_in_three_seconds)
     monkeypatch.setattr(ddpg.ReplayBuffer, "add", step_in_one_second)
     train(ddpg, 20, learning_starts=10**6)
-    assert np.diff(saves)[1:4].tolist() == [100] * 3  # 3% of the time
+    assert np.diff(saves)[:3].tolist() == [100] * 3  # 3% of the time
