@@ -651,8 +651,10 @@ def describe_actions(space: Any) -> dict:
     return {"low": space.low.tolist(), "high": space.high.tolist(), "dtype": space.dtype.name}
 
 
-def flatten(space: Any, obs: Any) -> np.ndarray:
-    """As gym.spaces.flatten, which would cut the fractions in an integer Box, and wrap a Discrete below its start."""
+def flatten(space: Any, obs: Any) -> Any:
+    """As gym.spaces.flatten, which would cut the fractions in an integer Box, and misplace a choice out of range."""
+    if isinstance(space, gym.spaces.Discrete):
+        return np.bincount([obs - space.start], minlength=space.n)  # one-hot
     if isinstance(space, gym.spaces.Box):
         return np.array(obs).ravel()
     if isinstance(space, gym.spaces.Dict | gym.spaces.Tuple):
@@ -660,7 +662,7 @@ def flatten(space: Any, obs: Any) -> np.ndarray:
         return np.concatenate([flatten(space[key], obs[key]) for key in keys])
     if obs not in space:
         raise BadInput(f"the env gave {obs!r}, which is outside its observation space {space}")
-    return np.asarray(gym.spaces.flatten(space, obs))
+    return gym.spaces.flatten(space, obs)
 
 
 def evaluate(agent: Agent, args: Args, video: Any = None) -> dict[str, float]:
@@ -700,9 +702,11 @@ ALGORITHM = "cql"
 TEST_REWARD = -300.0  # the bar of --as-test
 STOP_MEASURE = "eval_return"  # the result that --stop-reward looks at
 # Any other setting, a new one too, stays as the run began. The dataset may move, since its digest is what counts.
-FREE_ON_RESUME = {"stop_iters", "stop_reward", "as_test", "eval_every", "eval_episodes", "eval_only", "dataset"}
-FREE_ON_RESUME |= {"cuda", "compile", "threads", "run_dir", "resume", "checkpoint_seconds"}
-FREE_ON_RESUME |= {"capture_video", "track", "wandb_project_name", "wandb_entity"}
+FREE_ON_RESUME = {
+    "stop_iters", "stop_reward", "as_test", "eval_every", "eval_episodes", "eval_only", "dataset", "cuda", "compile",
+    "threads", "run_dir", "resume", "checkpoint_seconds", "capture_video", "track", "wandb_project_name",
+    "wandb_entity",
+}  # fmt: skip
 
 
 def fingerprint(agent: Agent) -> list[float]:

@@ -393,7 +393,9 @@ class ReplayBuffer:
     """A ring of single steps. A step of the envs fills N rows, so where it `continues`, row i leads to row i + N."""
 
     def __init__(self, args: Args, spaces: dict, device: torch.device) -> None:
-        self.args, self.device, self.added = args, device, 0
+        self.args = args
+        self.device = device
+        self.added = 0
         rows = math.ceil(min(args.buffer_size, args.total_timesteps) / args.num_envs) * args.num_envs
         with device:  # with torch.empty, a row takes up memory only once it is written
             self.data = {
@@ -414,8 +416,10 @@ class ReplayBuffer:
         self, obs: Tensor, action: Tensor, reward: Tensor, next_obs: Tensor, terminated: Tensor, truncated: Tensor
     ) -> None:
         data = self.data
-        count, capacity = len(obs), len(data["obs"])
-        first, previous = self.added % capacity, (self.added - count) % capacity
+        count = len(obs)
+        capacity = len(data["obs"])
+        first = self.added % capacity
+        previous = (first - count) % capacity
         data["continues"][previous : previous + count] = self.mid_episode
         rows = slice(first, first + count)
         data["obs"][rows] = obs
@@ -577,8 +581,10 @@ def describe_actions(space: Any) -> dict:
     return {"low": space.low.tolist(), "high": space.high.tolist(), "dtype": space.dtype.name}
 
 
-def flatten(space: Any, obs: Any) -> np.ndarray:
-    """As gym.spaces.flatten, which would cut the fractions in an integer Box, and wrap a Discrete below its start."""
+def flatten(space: Any, obs: Any) -> Any:
+    """As gym.spaces.flatten, which would cut the fractions in an integer Box, and misplace a choice out of range."""
+    if isinstance(space, gym.spaces.Discrete):
+        return np.bincount([obs - space.start], minlength=space.n)  # one-hot
     if isinstance(space, gym.spaces.Box):
         return np.array(obs).ravel()
     if isinstance(space, gym.spaces.Dict | gym.spaces.Tuple):
@@ -586,7 +592,7 @@ def flatten(space: Any, obs: Any) -> np.ndarray:
         return np.concatenate([flatten(space[key], obs[key]) for key in keys])
     if obs not in space:
         raise BadInput(f"the env gave {obs!r}, which is outside its observation space {space}")
-    return np.asarray(gym.spaces.flatten(space, obs))
+    return gym.spaces.flatten(space, obs)
 
 
 def to_float32(row: np.ndarray, first_rows: list) -> np.ndarray:
@@ -669,9 +675,11 @@ ALGORITHM = "ddpg"
 TEST_REWARD = -200.0  # the bar of --as-test
 STOP_MEASURE = "eval_return"  # the result that --stop-reward looks at
 # Any other setting, a new one too, stays as the run began.
-FREE_ON_RESUME = {"total_timesteps", "stop_reward", "as_test", "eval_every", "eval_episodes", "eval_only"}
-FREE_ON_RESUME |= {"cuda", "compile", "threads", "subprocess_envs", "run_dir", "resume", "checkpoint_seconds"}
-FREE_ON_RESUME |= {"capture_video", "track", "wandb_project_name", "wandb_entity"}
+FREE_ON_RESUME = {
+    "total_timesteps", "stop_reward", "as_test", "eval_every", "eval_episodes", "eval_only", "cuda", "compile",
+    "threads", "subprocess_envs", "run_dir", "resume", "checkpoint_seconds", "capture_video", "track",
+    "wandb_project_name", "wandb_entity",
+}  # fmt: skip
 
 
 def fingerprint(agent: Agent) -> list[float]:

@@ -25,6 +25,7 @@ dimension, J all agents' public views. Lists hold an entry for each agent, in th
 
 import json
 import math
+import operator
 import os
 import random
 import re
@@ -206,7 +207,7 @@ class Learner(nn.Module):
         history = []
         self.train()
         for rows in minibatches(len(advantage), args, advantage.device):
-            history.append(self.update(Batch(*(column[rows] for column in batch)), views))
+            history.append(self.update(Batch(*(column.index_select(0, rows) for column in batch)), views))
             if args.target_kl is not None and history[-1]["losses/approx_kl"] > args.target_kl:
                 break
         self.eval()
@@ -221,8 +222,8 @@ class Learner(nn.Module):
         ratio = log_ratio.exp()
         clipped = ratio.clamp(1 - args.clip_coef, 1 + args.clip_coef)
         policy_loss = -torch.min(ratio * batch.advantage, clipped * batch.advantage).mean()
-        value = self.critic(self.critic_input(batch.obs, views[batch.step], batch.start)).squeeze(-1)
-        value_loss = nn.functional.mse_loss(value, batch.returns)
+        value = self.critic(self.critic_input(batch.obs, views.index_select(0, batch.step), batch.start))
+        value_loss = nn.functional.mse_loss(value.squeeze(-1), batch.returns)
         self.optimizer.zero_grad()
         (policy_loss + args.vf_coef * value_loss - args.ent_coef * entropy).backward()
         if args.max_grad_norm is not None:
@@ -364,14 +365,14 @@ def learn(args: Args, envs: list["TeamEnv"], agent: Agent, run: "Run") -> None:
             actions, env_actions = agent.act([torch.as_tensor(own, device=device) for own in team_obs])
             sampled.append(actions)
             arrays = [own.cpu().numpy() for own in env_actions]
-            for n, env in enumerate(envs):
+            for env, *team_action in zip(envs, *arrays, strict=True):
                 obs, acted = env.obs, env.acts
-                next_obs, reward, terminated, truncated, info = env.step([own[n] for own in arrays])  # info is by name
+                next_obs, reward, terminated, truncated, info = env.step(team_action)  # info[name] is an agent's
                 steps.append((obs, reward, next_obs, terminated, truncated, acted, env.acts if env.live else truncated))
                 if not env.live:  # the step above got the episode's true last observation
                     returns.append(env.returns)
                     lengths.append(env.length)
-                    team_returns[n].append(sum(env.returns))
+                    team_returns[env].append(sum(env.returns))
                     env.reset()
             run.steps += args.num_envs
 
@@ -475,7 +476,7 @@ def explained_variance(batch: Batch) -> float:
     return float(1 - batch.advantage.var(correction=0) / total) if total > 0 else 0.0
 
 
-def mean_by_name(names: list[str], returns: list[np.ndarray]) -> dict[str, float]:  # over episodes, each [agents]
+def mean_by_name(names: list[str], returns: list) -> dict[str, float]:  # over episodes, each [agents]
     return dict(zip(names, np.mean(returns, axis=0).tolist(), strict=True))
 
 
@@ -643,8 +644,9 @@ class TwoStepGame:
             self.agents = []
         else:
             self.position = self.B if actions["agent_0"] else self.A
-        rewards, terminations, truncations = (dict.fromkeys(actions, x) for x in (reward, terminated, False))
-        return self.observe(), rewards, terminations, truncations, {name: {} for name in actions}
+        rewards = dict.fromkeys(actions, reward)
+        terminations = dict.fromkeys(actions, terminated)
+        return self.observe(), rewards, terminations, dict.fromkeys(actions, False), {name: {} for name in actions}
 
     def observe(self) -> dict[str, int]:
         return {"agent_0": self.position, "agent_1": self.position + 3}
@@ -685,21 +687,22 @@ class TeamEnv(gym.Env):
             str(name): describe_obs(space) | describe_actions(env.action_space(name))
             for name, space in self.obs_spaces.items()
         }
-        self.blanks = [np.zeros(space["obs_size"], np.float32) for space in self.spaces.values()]
+        self.blanks = [np.zeros(space["obs_size"], np.float32) for space in self.spaces.values()]  # for the absent
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
         if seed is not None:  # an env may draw from the global generators
             seed_all(seed)
         obs, info = self.env.reset(seed=seed)
-        masked = any(isinstance(x, dict) and "action_mask" in x for x in (*obs.values(), *info.values()))
-        require(not masked, "the env's action masks would be ignored: docs/recipes/team-masks.diff adds them")
+        for entry in (*obs.values(), *info.values()):
+            if isinstance(entry, dict) and "action_mask" in entry:
+                raise BadInput("the env's action masks would be ignored: docs/recipes/team-masks.diff adds them")
         self.live = set(self.env.agents)  # the agents that act next; none once the episode has ended
-        self.returns, self.length = np.zeros(len(self.names)), 0  # of this episode
+        self.returns, self.length = [0.0] * len(self.names), 0  # of this episode
         return self.observe(obs, self.live), info
 
     def step(self, actions: Any) -> Any:
         acted = self.live
-        by_name = {name: action for name, action in zip(self.names, actions, strict=True) if name in acted}
+        by_name = {name: actions[i] for i, name in enumerate(self.names) if name in acted}
         obs, rewards, terminations, truncations, info = self.env.step(by_name)
         for name in rewards.keys() - acted:
             require(not rewards[name], f"the reward for {name!r} would be lost: pay an agent only when it acts")
@@ -711,7 +714,7 @@ class TeamEnv(gym.Env):
         reward = [np.asarray(rewards.get(name, 0), float).item() for name in self.names]
         terminated = [name not in goes_on for name in self.names]
         truncated = [name in cut_off for name in self.names]
-        self.returns += reward
+        self.returns = list(map(operator.add, self.returns, reward))
         self.length += 1
         return self.observe(obs, goes_on), reward, terminated, truncated, info
 
@@ -720,10 +723,10 @@ class TeamEnv(gym.Env):
 
     def observe(self, obs: dict, present: set) -> list:
         self.acts = [name in self.live for name in self.names]
-        self.obs = [
-            to_float32(flatten(self.obs_spaces[name], obs[name]), self.first_rows[name]) if name in present else blank
-            for name, blank in zip(self.names, self.blanks, strict=True)
-        ]
+        self.obs = self.blanks.copy()
+        for i, (name, space) in enumerate(self.obs_spaces.items()):
+            if name in present:
+                self.obs[i] = to_float32(flatten(space, obs[name]), self.first_rows[name])
         return self.obs
 
     def render(self) -> Any:
@@ -748,8 +751,10 @@ def describe_actions(space: Any) -> dict:
     return {"low": space.low.tolist(), "high": space.high.tolist(), "dtype": space.dtype.name}
 
 
-def flatten(space: Any, obs: Any) -> np.ndarray:
-    """As gym.spaces.flatten, which would cut the fractions in an integer Box, and wrap a Discrete below its start."""
+def flatten(space: Any, obs: Any) -> Any:
+    """As gym.spaces.flatten, which would cut the fractions in an integer Box, and misplace a choice out of range."""
+    if isinstance(space, gym.spaces.Discrete):
+        return np.bincount([obs - space.start], minlength=space.n)  # one-hot
     if isinstance(space, gym.spaces.Box):
         return np.array(obs).ravel()
     if isinstance(space, gym.spaces.Dict | gym.spaces.Tuple):
@@ -757,7 +762,7 @@ def flatten(space: Any, obs: Any) -> np.ndarray:
         return np.concatenate([flatten(space[key], obs[key]) for key in keys])
     if obs not in space:
         raise BadInput(f"the env gave {obs!r}, which is outside its observation space {space}")
-    return np.asarray(gym.spaces.flatten(space, obs))
+    return gym.spaces.flatten(space, obs)
 
 
 def to_float32(row: np.ndarray, first_rows: list) -> np.ndarray:
@@ -781,7 +786,7 @@ def evaluate(agent: Agent, args: Args, video: Any = None) -> dict:
             obs, info = env.reset(seed=1000 + episode)  # info[name] is an agent's info
             while team.live and team.length < max_steps:
                 actions = agent.predict(dict(zip(agent.names, obs, strict=True)), args.eval_sampled)
-                obs, _, _, _, info = env.step(actions.values())
+                obs, _, _, _, info = env.step(list(actions.values()))
                 require_finite(evaluation=np.hstack([team.returns, *obs]))
             episodes.append({"eval_return": sum(team.returns)})  # add any figure here, such as "eval_success"
             agent_returns.append(team.returns)
@@ -809,9 +814,11 @@ ALGORITHM = "ppo_central_critic"
 TEST_REWARD = 7.99  # the bar of --as-test
 STOP_MEASURE = "fair_return"  # the result that --stop-reward looks at
 # Any other setting, a new one too, stays as the run began.
-FREE_ON_RESUME = {"total_timesteps", "stop_iters", "stop_reward", "as_test", "eval_every", "eval_episodes", "eval_only"}
-FREE_ON_RESUME |= {"eval_sampled", "cuda", "compile", "threads", "run_dir", "resume", "checkpoint_seconds"}
-FREE_ON_RESUME |= {"capture_video", "track", "wandb_project_name", "wandb_entity"}
+FREE_ON_RESUME = {
+    "total_timesteps", "stop_iters", "stop_reward", "as_test", "eval_every", "eval_episodes", "eval_only",
+    "eval_sampled", "cuda", "compile", "threads", "run_dir", "resume", "checkpoint_seconds", "capture_video", "track",
+    "wandb_project_name", "wandb_entity",
+}  # fmt: skip
 
 
 def fingerprint(agent: Agent) -> list[float]:

@@ -256,7 +256,7 @@ class Agent(nn.Module):
         history = []
         self.train()
         for rows in minibatches(len(obs), args, obs.device):
-            history.append(self.update(Batch(*(column[rows] for column in batch))))
+            history.append(self.update(Batch(*(column.index_select(0, rows) for column in batch))))
             if args.target_kl is not None and history[-1]["approx_kl"] > args.target_kl:
                 break
         self.eval()
@@ -588,8 +588,10 @@ def describe_actions(space: Any) -> dict:
     return {"low": space.low.tolist(), "high": space.high.tolist(), "dtype": space.dtype.name}
 
 
-def flatten(space: Any, obs: Any) -> np.ndarray:
-    """As gym.spaces.flatten, which would cut the fractions in an integer Box, and wrap a Discrete below its start."""
+def flatten(space: Any, obs: Any) -> Any:
+    """As gym.spaces.flatten, which would cut the fractions in an integer Box, and misplace a choice out of range."""
+    if isinstance(space, gym.spaces.Discrete):
+        return np.bincount([obs - space.start], minlength=space.n)  # one-hot
     if isinstance(space, gym.spaces.Box):
         return np.array(obs).ravel()
     if isinstance(space, gym.spaces.Dict | gym.spaces.Tuple):
@@ -597,7 +599,7 @@ def flatten(space: Any, obs: Any) -> np.ndarray:
         return np.concatenate([flatten(space[key], obs[key]) for key in keys])
     if obs not in space:
         raise BadInput(f"the env gave {obs!r}, which is outside its observation space {space}")
-    return np.asarray(gym.spaces.flatten(space, obs))
+    return gym.spaces.flatten(space, obs)
 
 
 def to_float32(row: np.ndarray, first_rows: list) -> np.ndarray:
@@ -680,9 +682,11 @@ ALGORITHM = "ppo_lr_schedule"
 TEST_REWARD = 450.0  # the bar of --as-test
 STOP_MEASURE = "eval_return"  # the result that --stop-reward looks at
 # Any other setting, a new one too, stays as the run began.
-FREE_ON_RESUME = {"total_timesteps", "stop_iters", "stop_reward", "as_test", "eval_every", "eval_episodes", "eval_only"}
-FREE_ON_RESUME |= {"eval_sampled", "cuda", "compile", "threads", "subprocess_envs", "run_dir", "resume"}
-FREE_ON_RESUME |= {"checkpoint_seconds", "capture_video", "track", "wandb_project_name", "wandb_entity"}
+FREE_ON_RESUME = {
+    "total_timesteps", "stop_iters", "stop_reward", "as_test", "eval_every", "eval_episodes", "eval_only",
+    "eval_sampled", "cuda", "compile", "threads", "subprocess_envs", "run_dir", "resume", "checkpoint_seconds",
+    "capture_video", "track", "wandb_project_name", "wandb_entity",
+}  # fmt: skip
 
 
 def fingerprint(agent: Agent) -> list[float]:
