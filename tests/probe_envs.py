@@ -30,6 +30,12 @@ SPACES |= {
     "infinite": spaces.Box(-np.inf, np.inf, (1,), np.float32),
     "huge": spaces.Box(-3.4e38, 3.4e38, (1,), np.float32),
 }
+MISFITS = {  # a quirk: the space, and an observation outside it
+    "vector for discrete": (spaces.Discrete(4), np.eye(4, dtype=int)[2]),
+    "negative for discrete": (spaces.Discrete(4), -1),
+    "large for discrete": (spaces.Discrete(4), 4),
+    "large for multidiscrete": (spaces.MultiDiscrete([2, 2]), np.array([2, 0])),
+}
 
 
 class Offset(Probe):
@@ -68,8 +74,8 @@ class Quirky(Walk):
             Quirky.open_copies += 1
         if quirk == "seeds torch":
             torch.manual_seed(7)
-        if quirk in ("vector for discrete", "negative for discrete"):
-            self.observation_space = spaces.Discrete(4)
+        if quirk in MISFITS:
+            self.observation_space = MISFITS[quirk][0]
         if quirk == "integer box":
             self.observation_space = spaces.Dict(x=spaces.Box(-1, 1, (1,), np.int64))
 
@@ -85,8 +91,8 @@ class Quirky(Walk):
             return 5_400_000 + 0.2 * super().observe().astype(float)
         if self.quirk == "large and lively":
             return 5_400_000 + 1000 * super().observe().astype(float)
-        if isinstance(self.observation_space, spaces.Discrete):
-            return np.eye(4, dtype=int)[2] if self.quirk == "vector for discrete" else -1
+        if self.quirk in MISFITS:
+            return MISFITS[self.quirk][1]
         return {"x": super().observe()} if self.quirk == "integer box" else super().observe()
 
     def reset(self, seed=None, options=None):

@@ -87,10 +87,9 @@ def test_rows_are_drawn_in_proportion_to_their_priorities():
 @pytest.mark.parametrize(("beta", "expected"), [(1.0, 1.0), (0.0, 2.5)])
 def test_importance_weights_undo_the_bias_of_priorities(beta, expected):
     settings = {"prioritized": True, "priority_alpha": 1.0, "priority_beta": (beta, beta), "batch_size": 256}
-    result = train(
-        ddpg, 60, learning_starts=2000, num_envs=20, policy_frequency=10**6, **settings, **probe(ddpg, "Lottery")
-    )
-    close(logged(result, "losses/qf1_values")[-3:].mean(), expected, 0.35)
+    settings |= {"learning_starts": 2000, "anneal_lr_after": 2000, "num_envs": 20, "policy_frequency": 10**6}
+    result = train(ddpg, 65, **settings, **probe(ddpg, "Lottery"))
+    close(logged(result, "losses/qf1_values")[-1], expected, 0.35)
 
 
 @pytest.mark.parametrize(("noise", "memory"), [("gaussian", 0), ("ou", 0.85)])

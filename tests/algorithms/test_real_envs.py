@@ -16,6 +16,7 @@ import helpers
 import ppo_central_critic as central
 import ppo_lr_schedule as ppo
 from helpers import ONLINE, SCRIPTS, budget, checkpoint, each, logged, probe, saved_steps, small, train, weights
+from probe_envs import MISFITS
 
 
 def quirky(script, quirk):
@@ -99,10 +100,11 @@ def test_an_env_that_seeds_torch_does_not_freeze_exploration(script):
 
 
 @each(helpers.PPOS)
-@pytest.mark.parametrize("quirk", ["vector for discrete", "negative for discrete"])
-def test_an_observation_outside_its_discrete_space_is_refused(script, quirk):
-    with pytest.raises(script.BadInput, match=r"outside its observation space Discrete\(4\)"):
-        train(script, **quirky(script, quirk))
+@pytest.mark.parametrize("quirk", MISFITS)
+def test_an_observation_outside_its_discrete_space_is_never_learnt_from(script, quirk):
+    with pytest.raises((ValueError, RuntimeError)):
+        train(script, run_dir="run", **quirky(script, quirk))
+    assert saved_steps("run") < 0
 
 
 @each(SCRIPTS)

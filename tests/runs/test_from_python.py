@@ -93,14 +93,16 @@ def test_tracking_counts_steps_and_leaves_the_callers_own_run_open(monkeypatch):
     for name, value in {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "HOME": os.getcwd()}.items():
         monkeypatch.setenv(name, value)
     wandb, points = pytest.importorskip("wandb"), []
+    log = wandb.Run.log
     monkeypatch.setattr(wandb.Run, "log", lambda run, metrics, step: points.append((run, step, *metrics)))
-    ended, finish = [], wandb.Run.finish
-    monkeypatch.setattr(wandb.Run, "finish", lambda run, **options: ended.append(run) or finish(run, **options))
     callers = wandb.init()
     try:
         train(ddpg, eval_every=40, track=True)
         (ours,) = {run for run, *_ in points}
-        assert wandb.run is callers and ours is not callers and set(ended) == {ours}
+        assert wandb.run is callers
+        log(callers, {"mine": 1})
+        with pytest.raises(wandb.errors.UsageError, match="finished"):
+            log(ours, {"mine": 1})
     finally:
         wandb.teardown()
     assert [step for _, step, tag, *_ in points if tag == "eval/episodic_return"] == [40, 80]

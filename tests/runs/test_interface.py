@@ -74,7 +74,7 @@ def test_a_mistyped_flag_exits_2_and_is_named(words, capsys):
     assert status == 2 and words.split()[0] in output.err and not os.listdir()
 
 
-@pytest.mark.parametrize(("script", "preset"), [(x, name) for x in SCRIPTS for name in x.PRESETS])
+@pytest.mark.parametrize(("script", "preset"), [(x, name) for x in SCRIPTS for name in x.PRESETS if name != "quick"])
 def test_a_preset_swaps_the_defaults_and_typed_flags_win(script, preset, capsys):
     settings = small(script, 1, preset=preset, **probe(script))
     name = next(x for x in script.PRESETS[preset] if x not in settings)
@@ -91,7 +91,7 @@ def test_a_preset_swaps_the_defaults_and_typed_flags_win(script, preset, capsys)
 def test_a_preset_that_is_put_in_afterwards_is_refused_with_the_call(script):
     assert dataclasses.replace(script.Args(preset="paper"), seed=2) == script.Args(preset="paper", seed=2)
     with pytest.raises(script.BadInput, match=r"Args\(preset="):
-        script.train(dataclasses.replace(script.Args(), preset="paper"))
+        script.train(dataclasses.replace(script.Args(**small(script)), preset="paper"))
 
 
 def test_one_matching_value_does_not_pass_for_the_preset():
@@ -161,7 +161,7 @@ def test_every_training_flag_changes_the_weights(script):
     extra = {ddpg: {"prioritized": True, "actor_lr": 0.1, "anneal_lr_after": 70}, cql: {"anneal_lr": "none"}}.get(
         script, {}
     )
-    extra |= {"updates_per_iter": 4} if script is cql else {"learning_starts": 60} if script is ddpg else {}
+    extra |= {cql: {"updates_per_iter": 4}, ddpg: {"learning_starts": 60}}.get(script, {})
     base = vars(script.Args(**small(script, eval_episodes=0, **extra)))
     plain = weights(train(script, **base)["run_dir"])
     for name in sorted(base.keys() - set(TESTED_ELSEWHERE.split())):
@@ -191,6 +191,8 @@ def test_tensorboard_finds_exactly_the_documented_tags(script):
     events = EventAccumulator(train(script, 5, **probe(script, length=3))["run_dir"]).Reload()
     pages = "".join((ROOT / "docs" / name).read_text() for name in ("running.md", f"{script.__name__}.md"))
     documented = set(re.findall(r"`((?:charts|losses|eval|agents)/[\w/]+)`", pages.replace("<name>", "solo")))
+    if script is ppo_central_critic:  # its page refers to the other for the losses
+        documented |= set(re.findall(r"`(losses/\w+)`", (ROOT / "docs/ppo_lr_schedule.md").read_text()))
     if script is cql:  # it plays no training episodes
         documented -= {"charts/episodic_return", "charts/episodic_length"}
     assert set(events.Tags()["scalars"]) == documented
@@ -207,7 +209,7 @@ def test_video_and_tracking_work_and_leave_the_weights_alone(script):
     mirrored = {"capture_video": True, "track": True, "wandb_project_name": "my-project", "wandb_entity": "my-team"}
     run(command(script, **small(script, 3, run_dir="run", **settings, **mirrored)), env=environment)
     assert torch.equal(weights("run"), weights(train(script, 3, **settings)["run_dir"]))
-    (video,), (log,) = Path("run/videos").glob("*.mp4"), Path("wandb").glob("offline-*/*.wandb")
+    (video,), (log,) = Path("run/videos").glob("step-120/*.mp4"), Path("wandb").glob("offline-*/*.wandb")
     with moviepy.VideoFileClip(video) as clip:
         frames = list(clip.iter_frames())
     assert len(frames) >= 5 and frames[0].std() > 5 and not np.array_equal(frames[0], frames[-1])

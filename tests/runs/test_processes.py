@@ -58,7 +58,7 @@ def test_a_spawned_workers_refusal_comes_back_and_its_prints_stay_off_stdout():
     source = Path(ddpg.__file__).read_text()
     source = source.replace("    main()\n", '    __import__("multiprocessing").set_start_method("spawn")\n    main()\n')
     Path("mine.py").write_text(source.replace("    # Your wrappers go here.", "    print('made', flush=True)  #"))
-    settings = small(ddpg, num_envs=1, subprocess_envs=True, **probe(ddpg, "Quirky", quirk="negative for discrete"))
+    settings = small(ddpg, num_envs=1, subprocess_envs=True, **probe(ddpg, "Quirky", quirk="large for multidiscrete"))
     done = run([sys.executable, "mine.py", *flags(settings)], status=2, timeout=120)
     assert "outside its observation space" in done.stderr.splitlines()[-1]
     assert done.stderr.count("made\n") == 2 and not done.stdout

@@ -10,7 +10,7 @@ import shutil
 import signal
 import sys
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -310,6 +310,12 @@ def test_default_folders_are_distinct_and_legal_on_windows(script):
     assert all(x.parent == Path("runs") and not re.search(r'[<>:"/\\|?*]', x.name) for x in folders)
 
 
+def sessions():
+    for folder in Path("/proc").glob("[0-9]*"):
+        with suppress(ProcessLookupError):
+            yield os.getsid(int(folder.name))
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("script", "number"), [(ddpg, signal.SIGINT), (ppo_lr_schedule, signal.SIGTERM), (cql, signal.SIGHUP)]
@@ -323,12 +329,11 @@ def test_an_interrupt_saves_and_leaves_no_process(script, number):
         helpers.wait_for(lambda: saved_steps("my run") > 0)
         os.killpg(process.pid, number)  # the whole group, as a terminal and a cluster do
         assert exit_status(process) == 128 + number
-        with pytest.raises(ProcessLookupError):
-            os.killpg(process.pid, 0)
+        assert process.pid not in sessions()  # its workers have groups of their own, but stay in its session
     errors = Path("stderr.txt").read_text()
     steps = saved_steps("my run")
     assert f"saved my run at step {steps:,}" in errors and "Traceback" not in errors
-    assert not Path("my run/result.json").exists()
+    assert not Path("my run/result.json").exists() and (script is not ppo_lr_schedule or steps % 40 == 0)
     assert script.train(script.Args(resume="my run", **budget(script, steps // 40 + 2)))["steps"] > steps
 
 
