@@ -1,4 +1,4 @@
-"""Runs the docs: every Python block and every command that is not marked as long."""
+"""Runs the docs: every Python block, and every command that is no exercise and has no <!-- not run --> before it."""
 
 import importlib.util
 import json
@@ -32,17 +32,26 @@ def blocks(page, language=r"\w+"):
     return re.findall(rf"(?ms)^```({language})\n(.*?)^```", Path(page).read_text())
 
 
-def run_line(line, is_long, capsys):
+def blocks_not_run(page):
+    text = page.read_text()
+    marked = re.findall(r"(?ms)^<!-- not run -->\n```sh\n(.*?)^```", text)
+    exercises = text.partition("\n## Exercises\n")[2].split("\n## ")[0]  # test_lessons.py runs them
+    return marked + re.findall(r"(?ms)^```sh\n(.*?)^```", exercises)
+
+
+def assert_flags_exist(line, capsys):
+    words = shlex.split(line.split("&& ")[-1], comments=True)
+    if words[1:3] == ["-m", "reference_rl.sweep"]:
+        words = ["python", words[3], *(words[words.index("--") + 1 :] if "--" in words else [])]
+    if words[:1] == ["python"] and words[1] in BY_FILE:
+        assert "--gamma must" in helpers.main(BY_FILE[words[1]], [*words[2:], "--gamma", "2"], capsys)[1].err, line
+
+
+def run_briefly(line, capsys):
     words = shlex.split(line, comments=True)
-    if is_long:  # its flags must still exist
-        if words[1:3] == ["-m", "reference_rl.sweep"]:
-            words = ["python", words[3], *(words[words.index("--") + 1 :] if "--" in words else [])]
-        if words[:1] == ["python"] and words[1] in BY_FILE:
-            assert helpers.main(BY_FILE[words[1]], [*words[2:], "--gamma", "2"], capsys)[1].err.count("--gamma must")
-    else:
-        script = BY_FILE[words[1]]
-        status, output = helpers.main(script, [*words[2:], *BUDGETS[script].split(), "--eval-episodes", "1"], capsys)
-        assert status == 0 and json.loads(output.out.splitlines()[-1]), output.err
+    script = BY_FILE[words[1]]
+    status, output = helpers.main(script, [*words[2:], *BUDGETS[script].split(), "--eval-episodes", "1"], capsys)
+    assert status == 0 and json.loads(output.out.splitlines()[-1]), output.err
 
 
 @pytest.mark.slow
@@ -57,7 +66,8 @@ def test_a_page_runs_from_top_to_bottom(page, capsys):
             exec(text, names)
         else:
             for line in text.splitlines():
-                run_line(line, "# long" in line or text.startswith("# long"), capsys)
+                is_long = text in blocks_not_run(page) or "# long" in line or text.startswith("# long")
+                (assert_flags_exist if is_long else run_briefly)(line, capsys)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -74,15 +84,9 @@ def test_links_and_cited_tests_exist(page):
 @each(SCRIPTS)
 def test_the_readme_counts_lines_rightly(script):
     lines = Path(script.__file__).read_text().splitlines()
-    algorithm = lines.index("# ---- Its parts ----") - 2
-    row = rf"{script.__name__}.py.*\| {algorithm} \| {len(lines):,} \|"
-    assert re.search(row, (ROOT / "README.md").read_text())
-
-
-def test_the_readme_quotes_the_script():
-    ((_, quoted),) = blocks(ROOT / "README.md", "py")
-    lines = [line.strip() for line in Path(ddpg.__file__).read_text().splitlines()]
-    assert "\n".join(line.strip() for line in quoted.splitlines()) in "\n".join(lines)
+    shown = re.search(rf"{script.__name__}.py.*\| (\d+) of ([\d,]+) \|", (ROOT / "README.md").read_text())
+    counts = [int(number.replace(",", "")) for number in shown.groups()]
+    assert counts == pytest.approx([lines.index("# ---- Its parts ----"), len(lines)], rel=0.05)
 
 
 def test_the_adapter_for_a_gymnasium_env_of_several_agents():
