@@ -193,7 +193,7 @@ def draw(panels: dict[str, Runs], tag: str, path: Path) -> None:
         raise CannotDraw(f"no run logged {tag}; {run_dir} has {', '.join(tags_of(run_dir)) or 'no tags'}")
     caption = "thin lines: seeds; thick lines: their mean"
     if any(axes.collections for axes in figure.axes):
-        caption += "; bands: its 95% confidence interval, within the seeds' range"
+        caption += "; bands: its 95% confidence interval over the seeds, within their range"
     figure.supxlabel(caption, fontsize="x-small")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)

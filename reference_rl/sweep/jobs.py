@@ -6,6 +6,7 @@ import os
 import signal
 import subprocess
 import sys
+import tempfile
 import time
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -13,11 +14,12 @@ from pathlib import Path
 
 import filelock
 
-from reference_rl.command_lines import error_in
+from reference_rl.command_lines import error_in, values_by_flag
 from reference_rl.sweep.inputs import digest_of
 from reference_rl.sweep.records import Record, cannot_resume, has_started, other_origin, read_record, write_record
 
 POLL_SECONDS = 0.05
+SCORING = Path(__file__).with_name("scoring.py").read_text()  # as text, which reaches a Ray node too
 
 
 @dataclass
@@ -45,8 +47,11 @@ def run(job: Job, interrupts: list[int]) -> str | None:
     try:
         with wait_for_lock(job.run_dir.with_suffix(".lock"), interrupts):  # against another sweep
             take_over(job, interrupts)
-        if json.loads((job.run_dir / "result.json").read_bytes()).get("diverged"):
-            return f"its critic has diverged (see {job.log_path})"
+            result = json.loads((job.run_dir / "result.json").read_bytes())
+            if result.get("diverged"):
+                return f"its critic has diverged (see {job.log_path})"
+            if result["eval_return"] is not None:
+                score_on_fresh_starts(job, interrupts)
     except (JobFailed, OSError) as error:
         return str(error)
     return None
@@ -116,17 +121,34 @@ def bring_to_an_end(job: Job, interrupts: list[int]) -> None:
 
     require_same_inputs(job)
     old_args, old_result = written_at(args_path), written_at(result_path)
-    old_log_size = job.log_path.stat().st_size if job.log_path.exists() else 0
     write_record(job.run_dir, job.record)
-    status = wait_for(start(job, resume=earlier is not None), interrupts)
+    say(f"{'resuming' if earlier else 'starting'} {job.run_dir}")
+    words = [str(job.snapshot), *job.record.flags, "--resume" if earlier else "--run-dir", str(job.run_dir)]
+    status, failure = run_python(job, words, interrupts)
 
     if status not in (0, 1) or written_at(result_path) in (None, old_result):  # a missed --as-test is 1, and a result
         if earlier and written_at(args_path) == old_args:  # the script did not take the new flags
             write_record(job.run_dir, earlier)
-        output = job.log_path.read_bytes()[old_log_size:].decode(errors="replace")
-        raise JobFailed(f"exit status {status}: {error_in(output)} (see {job.log_path})")
+        raise JobFailed(failure)
     require_same_inputs(job)
     write_record(job.run_dir, replace(job.record, result=digest_of(result_path)))
+
+
+def score_on_fresh_starts(job: Job, interrupts: list[int]) -> None:
+    """Adds the record's fresh_return. Without one, the table shows the run's own evaluation, and says so."""
+    record = read_record(job.run_dir)
+    can_be_scored = (job.run_dir / "checkpoint.pt").exists() and b"make_env" in job.snapshot.read_bytes()
+    if record is None or record.fresh_return is not None or not can_be_scored:
+        return
+    (seed,) = values_by_flag(record.flags)["seed"]
+    with tempfile.TemporaryDirectory() as folder:
+        out = Path(folder, "score.json")
+        words = ["-P", "-c", SCORING, str(job.snapshot), str(job.run_dir), seed, str(out)]  # -P: import nothing from .
+        status, failure = run_python(job, words, interrupts)
+        if status:
+            raise JobFailed(f"its final evaluation ended with {failure}")
+        require_same_inputs(job)
+        write_record(job.run_dir, replace(record, fresh_return=json.loads(out.read_bytes())))
 
 
 def require_same_inputs(job: Job) -> None:
@@ -139,16 +161,24 @@ def written_at(path: Path) -> int | None:
     return path.stat().st_mtime_ns if is_written else None
 
 
-def start(job: Job, resume: bool) -> subprocess.Popen:
-    say(f"{'resuming' if resume else 'starting'} {job.run_dir}")
-    folder_flag = "--resume" if resume else "--run-dir"
+def run_python(job: Job, words: list[str], interrupts: list[int]) -> tuple[int, str]:
+    """Returns the exit status, and what to say if the process has failed."""
+    old_log_size = job.log_path.stat().st_size if job.log_path.exists() else 0
+    status = wait_for(start(job, words), interrupts)
+    with job.log_path.open("rb") as log:
+        log.seek(old_log_size)
+        output = log.read().decode(errors="replace")
+    return status, f"exit status {status}: {error_in(output)} (see {job.log_path})"
+
+
+def start(job: Job, words: list[str]) -> subprocess.Popen:
     import_path = [str(job.script_dir), os.environ.get("PYTHONPATH")]  # as if the script ran where it lies
     environment = {"OMP_NUM_THREADS": "1", **os.environ}
     environment["PYTHONPATH"] = os.pathsep.join(filter(None, import_path))
     environment["PYTHONIOENCODING"] = "utf-8"  # on Windows too, where tyro would draw its box in blanks
     with job.log_path.open("ab") as log:
         return subprocess.Popen(
-            [sys.executable, str(job.snapshot), *job.record.flags, folder_flag, str(job.run_dir)],
+            [sys.executable, *words],
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=log,

@@ -26,6 +26,7 @@ class Record:
     inputs: str | None = None  # the digest of the user's modules and data; the records of version 0.2 have none
     result: str | None = None  # the digest of result.json, once these flags have led to one
     extended_from: list[str] = field(default_factory=list)  # the smaller budgets under which the run has trained
+    fresh_return: float | None = field(default=None, compare=False)  # the final agent's, on this seed's own starts
 
 
 def record_path(run_dir: Path) -> Path:

@@ -8,9 +8,11 @@ import numpy as np
 
 from reference_rl.intervals import margin_of_mean
 from reference_rl.run_folders import Runs, env_of, result_of, scalars, settings_of
+from reference_rl.sweep.records import read_record
 
 Row = dict[str, Any]  # a setting's label, env and count of seeds, and for each figure, a list with every seed's value
 
+OWN_STARTS = "own starts"  # whether a seed was evaluated on other episodes than the other seeds
 OFFLINE_FIGURES = {"q_data": "Q on the data", "q_policy": "Q on the policy", "action_distance": "action distance"}
 
 
@@ -22,7 +24,11 @@ def figures_of(run_dir: Path) -> dict[str, Any]:
     if result["eval_return"] is None:
         figures |= {name: result.get(key) for key, name in OFFLINE_FIGURES.items()}
     else:
-        figures |= {"episodes": settings_of(run_dir).get("eval_episodes"), "greedy return": result["eval_return"]}
+        record = read_record(run_dir)
+        fresh_return = record.fresh_return if record else None
+        figures["episodes"] = settings_of(run_dir).get("eval_episodes")
+        figures["greedy return"] = result["eval_return"] if fresh_return is None else fresh_return
+        figures[OWN_STARTS] = fresh_return is not None
     return figures | {
         "training return": float(training_returns[-window:].mean()) if len(training_returns) else None,
         "explained variance": result.get("explained_variance"),
@@ -61,18 +67,26 @@ def table(rows: list[Row]) -> str:
         on_env = [row for row in rows if row["env"] == env]
         first = on_env[0]
         for row in on_env:
-            line = {name: cell(name, value) for name, value in row.items() if name != "env"}
+            line = {name: cell(name, value) for name, value in row.items() if name not in ("env", OWN_STARTS)}
             if row is not first and score in row and score in first:
                 line[f"{score} less the first's"] = difference(row[score], first[score])
             lines.append(line)
 
-    note = "± and brackets are 95% confidence intervals over the seeds."
-    if any("greedy return" in row for row in rows):
-        note += " All seeds are evaluated on the same starts, and no interval covers the luck of those episodes."
-    paragraphs = [markdown(lines), note]
+    paragraphs = [markdown(lines), note_on_intervals(rows)]
     if len(envs) > 1 and all(score in row for row in rows):
         paragraphs.append(across_envs(rows, score))
     return "\n\n".join(paragraphs)
+
+
+def note_on_intervals(rows: list[Row]) -> str:
+    note = "± and brackets are 95% confidence intervals over the seeds."
+    shared = [row["setting"] for row in rows if not all(row.get(OWN_STARTS, []))]
+    if shared:
+        note += f" They leave out the luck of the evaluation episodes in {', '.join(shared)}, whose seeds share them:"
+        return f"{note} to evaluate a seed on episodes of its own, the sweep needs its checkpoint, and make_env."
+    if any(OWN_STARTS in row for row in rows):
+        return f"{note} Each seed is evaluated on episodes of its own, so the intervals cover their luck too."
+    return note
 
 
 def markdown(lines: list[dict[str, str]]) -> str:

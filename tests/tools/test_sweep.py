@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import random
 import shutil
 import signal
 import subprocess
@@ -19,12 +20,11 @@ from torch.utils.tensorboard import SummaryWriter
 import cql
 import helpers
 import ppo_lr_schedule
-from helpers import ROOT, close, flags, run, small, wait_for
+from helpers import ROOT, SCRIPTS, close, each, flags, run, small, wait_for
 from reference_rl import plot, whole_files
 from reference_rl.command_lines import error_in
-from reference_rl.run_folders import result_of
 from reference_rl.sweep import __main__ as sweep
-from reference_rl.sweep import jobs, plan, report
+from reference_rl.sweep import jobs, plan, report, scoring
 
 ENVIRONMENT = helpers.ENVIRONMENT | {"PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "tests")])}
 SWEEP = [sys.executable, "-m", "reference_rl.sweep"]
@@ -82,13 +82,57 @@ def test_confidence_intervals():
     assert [report.cell("greedy return", values) for values in ([5], [5, 5])] == ["5.00", "5.00 ± 0.00"]
 
 
-def test_the_table_counts_the_episodes_and_says_what_its_intervals_cover():
+def test_the_table_counts_the_episodes_and_says_if_the_seeds_share_them():
     run_dir = write_run("run", [], eval_episodes=2)
     (run_dir / "result.json").write_text(json.dumps({"steps": 1, "eval_return": -68, "train_seconds": 1}))
     table = report.table(report.summarize({"mine": [run_dir] * 3}, seeds=3))
-    assert (
-        "| episodes | greedy return |" in table and "| 2 | -68.00 ± 0.00 |" in table and "no interval covers" in table
-    )
+    assert "| episodes | greedy return |" in table and "| 2 | -68.00 ± 0.00 |" in table
+    assert "They leave out the luck of the evaluation episodes in mine" in table
+
+
+LUCKY_SCRIPT = f"""
+import random
+from types import SimpleNamespace as Args
+
+def make_env(args):
+    return Args(reset=lambda seed: random.Random(seed).gauss())  # a return is the start's luck, and nothing else
+
+def train(args):
+    print("evaluated")
+    return {{"eval_return": make_env(args).reset(seed=1000)}}
+
+if __name__ == "__main__":
+    exec({MOCK_SCRIPT!r})
+"""
+
+
+def test_the_interval_covers_the_luck_of_the_episodes(swept):
+    Path("mock.py").write_text(LUCKY_SCRIPT)
+    status, output = swept(*map(str, range(2, 21)))
+    assert status == 0 and "so the intervals cover their luck too" in output.out
+    assert len(set(scores())) == 20 and np.std(scores(), ddof=1) == pytest.approx(1, abs=0.3)
+
+    first = scores()[0]  # it is kept, so it needs no checkpoint
+    Path("out/defaults/seed-1/checkpoint.pt").unlink()
+    assert swept()[0] == 0 and scores() == [first]
+    assert Path("out/defaults/seed-1.log").read_text() == "evaluated\n"
+
+
+def test_a_run_that_goes_on_is_evaluated_again(swept):
+    Path("mock.py").write_text(LUCKY_SCRIPT)
+    assert swept()[0] == swept("--", "--eval-episodes", "5")[0] == 0
+    assert Path("out/defaults/seed-1.log").read_text() == "evaluated\n" * 2
+
+
+def test_an_evaluation_that_sets_no_seed_is_not_taken_for_one_on_fresh_starts(swept):
+    Path("mock.py").write_text(LUCKY_SCRIPT.replace("seed=1000", "seed=None"))
+    assert "They leave out the luck" in swept()[1].out and scores() == [1]
+
+
+def test_an_agent_that_fails_on_fresh_starts_is_a_failure(swept):
+    Path("mock.py").write_text(LUCKY_SCRIPT.replace(".gauss()", ".gauss() / 0"))
+    status, output = swept()
+    assert status == 1 and "its final evaluation ended with exit status 1: ZeroDivisionError" in output.err
 
 
 def test_a_diverged_run_is_a_failure_every_time(swept):
@@ -450,6 +494,19 @@ def test_on_windows_an_interrupted_run_is_left_to_save(monkeypatch):
 # ---- The real scripts ----
 
 
+@each(SCRIPTS)
+def test_a_script_plays_the_starts_that_its_seed_is_given(script):
+    """In this env, the reward is the action times a sign that the start draws."""
+    run_dir = helpers.train(script, **helpers.probe(script, "Offset"), eval_episodes=8)["run_dir"]
+    agent, before = script.load(run_dir), helpers.contents(run_dir)
+    for seed in ("1", "2"):
+        starts = [random.Random(f"{seed} {1000 + episode}").getrandbits(31) for episode in range(8)]
+        signs = [np.random.default_rng(start).choice([-1, 1]) for start in starts]
+        expected = np.mean([sign * helpers.predict(script, agent, [1000 + sign])[0] for sign in signs])
+        close(scoring.score(Path(script.__file__), run_dir, seed), expected)
+    assert helpers.contents(run_dir) == before
+
+
 def ppo_sweep(*words, units=2, **settings):
     shutil.copy(ppo_lr_schedule.__file__, "original.py")
     common = flags(small(ppo_lr_schedule, units, eval_every=1) | settings)
@@ -461,8 +518,8 @@ def test_a_changed_copy_gets_a_figure_beside_the_original(capsys):
     shutil.copy(ROOT / "tests/probe_envs.py", "my_env.py")  # an env of one's own lies in the current folder
     words = ppo_sweep("mine.py", "--seeds", "1", "2", env_id="my_env:Walk-v0")
     Path("mine.py").write_text(Path("original.py").read_text().replace("gamma: float = 0.99", "gamma: float = 0.5"))
-    assert "| mine | 2 | 80 | 1 |" in run(words, env=ENVIRONMENT).stdout
-    assert scores() == [result_of(Path(f"out/original/seed-{seed}"))["eval_return"] for seed in (1, 2)]
+    table = run(words, env=ENVIRONMENT).stdout
+    assert "| mine | 2 | 80 | 1 |" in table and "cover their luck too" in table
     assert Path("out/curves.png").read_bytes().startswith(b"\x89PNG")
     (runs,) = plot.grouped(sorted(Path("out").glob("*/seed-?"))).values()
     assert {label: len(run_dirs) for label, run_dirs in runs.items()} == {"mine": 2, "original": 2}
