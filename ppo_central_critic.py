@@ -52,6 +52,7 @@ import numpy as np
 import torch
 import tyro
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
 
@@ -222,8 +223,7 @@ class Learner(nn.Module):
         ratio = log_ratio.exp()
         clipped = ratio.clamp(1 - args.clip_coef, 1 + args.clip_coef)
         policy_loss = -torch.min(ratio * batch.advantage, clipped * batch.advantage).mean()
-        value = self.critic(self.critic_input(batch.obs, views.index_select(0, batch.step), batch.start))
-        value_loss = nn.functional.mse_loss(value.squeeze(-1), batch.returns)
+        value_loss = nn.functional.mse_loss(critic_output(self, batch, views), batch.returns)
         self.optimizer.zero_grad()
         (policy_loss + args.vf_coef * value_loss - args.ent_coef * entropy).backward()
         if args.max_grad_norm is not None:
@@ -245,7 +245,8 @@ class Agent(nn.Module):
         super().__init__()
         self.args = args
         self.spaces = spaces  # by name: each agent's observation size and actions
-        self.names, own = list(spaces), list(spaces.values())
+        self.names = list(spaces)
+        own = list(spaces.values())
         *starts, team_size = accumulate(map(view_size, own), initial=0)  # of the public views, side by side
         self.starts = nn.Buffer(torch.tensor(starts), persistent=False)
         identity_size = len(own) if args.share_parameters else 0
@@ -347,7 +348,8 @@ class Agent(nn.Module):
 
 def learn(args: Args, envs: list["TeamEnv"], agent: Agent, run: "Run") -> None:
     """[1], Algorithm 1, for a team. The agents are in eval mode, except during their updates."""
-    device, rollout_size = agent.starts.device, args.num_envs * args.num_steps
+    device = agent.starts.device
+    rollout_size = args.num_envs * args.num_steps
     iteration = run.result.setdefault("iterations", 0)  # a checkpoint holds run.result, but not these local variables
     run.result.setdefault("train_return", None)
     run.steps = iteration * rollout_size  # a rollout that an error broke off is played again, whole
@@ -430,6 +432,15 @@ def train(args: Args, on_evaluation: Callable | None = None) -> dict:
 
 def view_size(space: dict) -> int:  # the width of an agent's public_view
     return 1 + space["obs_size"] + make_policy(space).size
+
+
+def critic_output(learner: Learner, batch: Batch, views: Tensor) -> Tensor:  # -> [B]
+    """All at once, a shared critic's inputs would grow with the square of the team. So a large batch goes in pieces."""
+    if len(batch.obs) <= 4096:
+        return learner.critic(learner.critic_input(batch.obs, views.index_select(0, batch.step), batch.start))[:, 0]
+    pieces = map(Batch, *(column.split(4096) for column in batch))
+    # checkpoint keeps no input for the backward pass, but builds it again.
+    return torch.cat([checkpoint(critic_output, learner, piece, views, use_reentrant=False) for piece in pieces])
 
 
 def rollout_of(i: int, steps: list, sampled: list) -> Rollout:
@@ -634,7 +645,8 @@ class TwoStepGame:
         return self.ACTIONS
 
     def reset(self, seed: int | None = None, options: Any = None) -> tuple[dict, ...]:
-        self.agents, self.position = list(self.possible_agents), self.START
+        self.agents = list(self.possible_agents)
+        self.position = self.START
         return self.observe(), {name: {} for name in self.agents}
 
     def step(self, actions: dict[str, int]) -> tuple[dict, ...]:
@@ -680,7 +692,8 @@ class TeamEnv(gym.Env):
     render_mode = "rgb_array"  # for --capture-video
 
     def __init__(self, env: Any) -> None:
-        self.env, self.names = env, sorted(env.possible_agents, key=str)
+        self.env = env
+        self.names = sorted(env.possible_agents, key=str)
         self.obs_spaces = {name: env.observation_space(name) for name in self.names}
         self.first_rows: dict = defaultdict(list)
         self.spaces = {

@@ -7,7 +7,7 @@ from pettingzoo.test import parallel_api_test
 
 import ppo_central_critic as ppo
 from helpers import close, logged, train, weights
-from probe_envs import Solo
+from probe_envs import Coin, Solo
 
 ZERO = np.zeros(1, np.float32)
 
@@ -42,8 +42,8 @@ def test_a_critics_input_has_every_view_but_the_agents_own():
     assert inputs.tolist() == [[9, *b, *c], [9, *a, *c], [9, *a, *b]]
 
 
-def test_a_shared_critics_input_is_built_for_one_minibatch_at_a_time(monkeypatch):
-    """For all agents' rows at once, it would grow with the square of the team."""
+def test_a_shared_critic_never_takes_all_of_a_large_teams_rows_at_once(monkeypatch):
+    """Both their number and their width grow with the team, so memory would grow with its square."""
 
     def critic_input(learner, obs, *rest, plain=ppo.Learner.critic_input):
         rows.append(len(obs))
@@ -51,8 +51,10 @@ def test_a_shared_critics_input_is_built_for_one_minibatch_at_a_time(monkeypatch
 
     rows = []
     monkeypatch.setattr(ppo.Learner, "critic_input", critic_input)
-    learn("Coin", 1, share_parameters=True, num_minibatches=4)
-    assert max(rows) == 40 and rows.count(20) == 16  # one agent's rollout, and a quarter of both agents' rows
+    monkeypatch.setattr(Coin, "possible_agents", tuple(map(str, range(30))))
+    settings = {"num_envs": 10, "num_steps": 30, "update_epochs": 1, "eval_episodes": 0}
+    learn("Coin", 1, share_parameters=True, **settings)
+    assert 300 <= max(rows) < 30 * 300 / 2
 
 
 @pytest.mark.parametrize("shared", [False, True])

@@ -187,14 +187,16 @@ def tiny_ppo(script, **settings):
 
 
 @each(PPOS)
-def test_ppo_update(script):
+@pytest.mark.parametrize("copies", [1, 2_100])  # of the batch; a team's critic takes a large one in pieces
+def test_ppo_update(script, copies):
     learner = tiny_ppo(script, vf_coef=0.25, ent_coef=0.1, max_grad_norm=0.5)
     obs, action = tensor([[1.0], [0]]), tensor([[1], [0]])
     rest = tensor([0.5, 0.4]).log(), tensor([2.0, -1]), (tensor([7.0, 0]) - 1) / 2  # the returns, standardised
     if script is ppo:
-        metrics = learner.update(ppo.Batch(obs, action, *rest, value=torch.zeros(2)))
+        columns, views = (obs, action, *rest, torch.zeros(2)), []
     else:
-        metrics = learner.update(central.Batch(obs, torch.arange(2), torch.zeros(2), action, *rest), torch.zeros(2, 4))
+        columns, views = (obs, torch.arange(2), torch.zeros(2), action, *rest), [torch.zeros(2, 4)]
+    metrics = learner.update(script.Batch(*(x.repeat_interleave(copies, dim=0) for x in columns)), *views)
 
     # pi = (0.75, 0.5), so the ratios are (1.5, 1.25). The first is clipped; the second, whose advantage is -1, is not.
     entropy = (math.log(4) - 0.75 * math.log(3) + math.log(2)) / 2
