@@ -3,6 +3,7 @@
     python -m reference_rl.check mine.py
     python -m reference_rl.check mine.py --skip time-limit -- --n-step 5
     python -m reference_rl.check --env-id my_env:Homing-v0
+    python -m reference_rl.check --list
 
 What follows `--` goes to every run. The exit status is 1 if a check fails, or if no script can use the env.
 """
@@ -39,6 +40,12 @@ class Args:
     patience: int = 1  # train this many times as long, for a copy that learns slowly
     env_id: str | None = None  # in place of a copy: an env for one agent or several, named as for a script
     env_kwargs: str = "{}"  # with --env-id: a JSON object for the env's constructor
+    list: bool = False  # only print each check's name, the scripts that it is for, and its right answer
+
+
+def print_checks() -> None:
+    for check in CHECKS:
+        print(f"{check.name} ({', '.join(family.name for family in check.families)})\n    {check.right_answer}")
 
 
 def chosen_checks(copy: Copy, only: tuple[str, ...]) -> list[Check]:
@@ -106,6 +113,8 @@ def check_copy(script: Path, args: Args, flags: list[str]) -> bool:
 def main() -> None:
     own_words, flags = split_at_dashes(sys.argv[1:])
     args = tyro.cli(Args, args=own_words, prog="python -m reference_rl.check")
+    if args.list:
+        return print_checks()
     try:
         if args.script and (args.env_id, args.env_kwargs) == (None, "{}"):
             passed = check_copy(args.script, args, flags)

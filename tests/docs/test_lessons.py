@@ -3,10 +3,9 @@
 The exercises train for real, so they run only on request: pytest -m exercises
 """
 
-import functools
-import json
 import re
 import shlex
+import shutil
 import sys
 from pathlib import Path
 
@@ -21,6 +20,7 @@ import helpers
 import ppo_central_critic as central
 import ppo_lr_schedule as ppo
 from helpers import ROOT, SCRIPTS, each, result_of, run
+from reference_rl.check import __main__ as check
 
 BOX = {"obs_size": 1, "low": [-1.0], "high": [1.0], "dtype": "float32"}
 TWO_ACTIONS = {"counts": 2, "start": 0, "dtype": "int64"}
@@ -31,10 +31,10 @@ def section(script, heading):
     return page.split(f"\n## {heading}\n")[1].split("\n## ")[0]
 
 
-def assert_table_shows(script, *columns, rows=slice(None)):
+def assert_table_shows(script, *columns):
     """The last two cells of each row in the worked update are these numbers, to the digits that they show."""
     text = section(script, "One update in small numbers")
-    shown = re.findall(r"(?m)\| (-?[\d.]+) \| (-?[\d.]+) \|$", text)[rows]
+    shown = re.findall(r"(?m)\| (-?[\d.]+) \| (-?[\d.]+) \|$", text)
     for cells, values in zip(shown, zip(*columns, strict=True), strict=True):
         for cell, value in zip(cells, values, strict=True):
             digits = max(len(cell.partition(".")[2]), 2)
@@ -89,23 +89,18 @@ def test_the_ppo_lessons_update():
     assert_table_shows(ppo, ppo_column(False), ppo_column(True))
 
 
-def second_agents_advantages(critic, state, actions, reward, terminated):
+def second_agents_advantages(critic, actions, reward):
     """In one step of the game's risky branch, in a batch of envs, with a perfect critic for random play."""
     args = central.Args(critic=critic, gamma=1.0, normalize_obs=False, normalize_returns=False)
     team = central.Agent(args, dict.fromkeys("ab", {"obs_size": 1} | TWO_ACTIONS))
-    team.learners[0].actor = linear([-99], [99])  # in the next state, agent 0 draws action 1
     if critic == "local":
         team.learners[1].critic = linear([1.25])
     else:  # it sees its state, and of agent 0: that it is there, its state and its action, one-hot
         team.learners[1].critic = nn.Sequential(
             linear([1, 0, 0, 0, 0], [0, 1, 0, 0, 0], [1, -1, 0, 0, 1]), nn.ReLU(), linear([-1, 1.25, 2])
         )
-    obs, yes = torch.full((1, len(actions), 1), float(state)), torch.ones(1, len(actions), dtype=torch.bool)
-    ends = yes & terminated, yes & (not terminated)
-    rollouts = [
-        central.Rollout(obs, own[None, :, None], reward[None], torch.ones_like(obs), *ends, yes, ends[1])
-        for own in actions.T
-    ]
+    obs, yes = torch.ones(1, len(actions), 1), torch.ones(1, len(actions), dtype=torch.bool)
+    rollouts = [central.Rollout(obs, own[None, :, None], reward[None], obs, yes, ~yes, yes, ~yes) for own in actions.T]
     with torch.no_grad():
         return team.batch(1, rollouts[1], *team.team_views(rollouts)).advantage
 
@@ -115,12 +110,9 @@ def test_the_central_critic_lessons_update():
     reward = tensor(game.TEAM_REWARD[game.B]).flatten() / 2
     columns = []
     for critic in ("local", "central"):
-        advantage = second_agents_advantages(critic, 1, actions, reward, terminated=True)
+        advantage = second_agents_advantages(critic, actions, reward)
         columns.append([*advantage, advantage[1::2].mean() - advantage[::2].mean(), advantage.var(correction=0)])
-    assert_table_shows(central, *columns, rows=slice(-1))
-
-    first_step = functools.partial(second_agents_advantages, "central", 0, tensor([[1, 0]]), tensor([0.0]))
-    assert_table_shows(central, first_step(terminated=False), first_step(terminated=True), rows=slice(-1, None))
+    assert_table_shows(central, *columns)
 
 
 def cql_column(terminated):
@@ -154,49 +146,96 @@ def test_the_pseudocode_and_the_notation_name_what_the_script_has(script):
     assert len(names) > 8
 
 
-def test_the_ppo_lessons_added_scheduler_multiplies_the_chain():
-    added, anchor = re.search(r"```diff\n\+(.*\n) (.*\n)```", section(ppo, "The schedule")).groups()
-    Path("mine.py").write_text(Path(ppo.__file__).read_text().replace(anchor, added + anchor))
-    mine, optimizer = helpers.module_at(Path("mine.py").resolve()), torch.optim.SGD([torch.zeros(1)], 1.0)
-    mine.wind_forward(mine.make_schedulers(optimizer, mine.Args(lr_exp_decay=0.99), 100), 60)
-    assert optimizer.param_groups[0]["lr"] == pytest.approx(0.5 * 0.99**60)
-
-
 @each(SCRIPTS)
-def test_the_printed_result_has_the_scripts_fields(script, capsys):
-    command, printed = re.findall(r"(?ms)^```(?:sh|text)\n(.*?)^```", section(script, "Run it"))
-    words = [*shlex.split(command)[2:], *helpers.flags(helpers.small(script, 2))]
-    result = json.loads(helpers.main(script, words, capsys)[1].out)
-    assert json.loads(printed.splitlines()[-1]).keys() == result.keys()
+def test_a_lesson_says_to_read_all_that_its_pseudocode_cites(script):
+    introduction = (ROOT / f"docs/{script.__name__}.md").read_text().split("\n## ")[0]
+    algorithm = Path(script.__file__).read_text().split("# ---- Its parts")[0]
+    for name in re.findall(r"`([A-Za-z_.]+)`", section(script, "Pseudocode")):
+        outermost = name.partition(".")[0]
+        assert re.search(rf"(?m)^(def|class) {outermost}\b", algorithm) or f"`{outermost}" in introduction, name
 
 
-# ---- Exercises ----
+# ---- The exercise in which the student writes the update ----
 
-ANSWERS = {  # for each exercise: the range in which its answer's explanation holds
-    ddpg: [(1.1, 1.7), (-1900, -900), (-1900, -900)],
-    ppo: [(0.85, 1), (4, 6), (0, 400)],
-    central: [(-0.2, 0.2), (7.9, 8), (7, 7.9)],
-    cql: [(-1500, -1000), (-250, -100), (0, 5000)],
+BLANKS = {
+    ddpg: ["y", "critic_loss", "actor_loss"],
+    ppo: ["delta", "carry", "policy_loss", "value_loss"],
+    central: ["is_before_own", "policy_loss", "value_loss"],
 }
-EXERCISES = [pytest.param(x, number, id=f"{x.__name__}-{number}") for x in SCRIPTS for number in (1, 2, 3)]
+MISTAKES = {  # those that the answer names: the right text, the wrong one, and the check that fails
+    ddpg: [
+        ("batch.discount * next_q", "args.gamma * next_q", "termination"),
+        ("= -self.critics[0]", "= self.critics[0]", "policy"),
+    ],
+    ppo: [
+        ("next_value * ~rollout.terminated", "next_value", "termination"),
+        ("~(rollout.terminated | rollout.truncated)", "~rollout.terminated", "gae"),
+    ],
+    central: [("< start[:, None]", ">= start[:, None]", "critic-actions")],
+}
+
+
+def exercise_text(script, number):
+    return section(script, "Exercises").split("\n### ")[number]
+
+
+def commands_in(text):
+    (block,) = re.findall(r"(?ms)^```sh\n(.*?)^```", text)
+    return [words for line in block.splitlines() if (words := shlex.split(line, comments=True))]
+
+
+def blanked_lines(script):
+    """Each line that the exercise's sed changes, as it is in the script and in the student's copy."""
+    (*sed, _, _), _ = commands_in(exercise_text(script, 1))  # without > mine.py
+    shutil.copy(script.__file__, ".")
+    pairs = zip(Path(script.__file__).read_text().splitlines(), run(sed).stdout.splitlines(), strict=True)
+    return {whole: blank.strip() for whole, blank in pairs if whole != blank}
+
+
+@each(BLANKS)
+def test_the_first_exercise_blanks_whole_statements(script):
+    lines = blanked_lines(script)
+    assert list(lines.values()) == [f"{name} = ..." for name in BLANKS[script]]
+    for line in lines:
+        compile(line.strip(), "mine.py", "exec")
+    for right, _, name in MISTAKES[script]:
+        assert any(right in line for line in lines) and f"`{name}`" in exercise_text(script, 1)
+
+
+@pytest.mark.exercises
+@pytest.mark.parametrize(("script", "right", "wrong", "name"), [(x, *row) for x in MISTAKES for row in MISTAKES[x]])
+def test_the_check_finds_the_mistakes_that_an_answer_names(script, right, wrong, name, capsys):
+    helpers.edited(script, (right, wrong))
+    status, output = helpers.main(check, ["mine.py", "--only", name], capsys)
+    assert status == 1 and re.search(f"FAIL  {name} +expected", output.out), output.out
+
+
+# ---- The other exercises ----
+
+ANSWERS = {  # by the exercise's number: the range in which its answer's explanation holds
+    ddpg: {2: (1.1, 1.7), 3: (-1900, -900)},
+    ppo: {2: (0.001635, 0.001645), 3: (0.85, 1)},
+    central: {2: (-0.2, 0.2)},
+    cql: {1: (-1500, -1000), 2: (-250, -100), 3: (0, 5000)},
+}
+EXERCISES = [pytest.param(x, number, id=f"{x.__name__}-{number}") for x in SCRIPTS for number in ANSWERS[x]]
 
 
 def exercise(script, number):
-    """The changed script, the commands, and the answer's text."""
-    text = section(script, "Exercises").split("\n### ")[number]
-    diff, commands = re.findall(r"(?ms)^```\w+\n(.*?)^```", text)
-    old, new = (f"\n{line[1:]}\n" for line in diff.splitlines())
-    source = Path(script.__file__).read_text()
-    assert source.count(old) == 1
-    words = [shlex.split(line, comments=True) for line in commands.splitlines()]
-    return source.replace(old, new), [x for x in words if x], text.partition("<details>")[2]
+    """The script with the exercise's diff applied, the commands, and the answer's text."""
+    text, source = exercise_text(script, number), Path(script.__file__).read_text()
+    for diff in re.findall(r"(?ms)^```diff\n(.*?)^```", text):
+        old, new = ("".join(f"{x[1:]}\n" for x in diff.splitlines() if x[0] != sign) for sign in "+-")
+        assert source.count(f"\n{old}") == 1
+        source = source.replace(f"\n{old}", f"\n{new}")
+    return source, commands_in(text), text.partition("<details>")[2]
 
 
 @pytest.mark.parametrize(("script", "number"), EXERCISES)
 def test_an_exercise_fits_its_script_and_its_answer_is_in_range(script, number):
     changed, _, answer = exercise(script, number)
     compile(changed, "mine.py", "exec")
-    low, high = ANSWERS[script][number - 1]
+    low, high = ANSWERS[script][number]
     assert low <= float(re.search(r"\*\*(.*?)\*\*", answer)[1].replace(",", "")) <= high
 
 
@@ -205,13 +244,16 @@ def test_an_exercise_fits_its_script_and_its_answer_is_in_range(script, number):
 def test_an_exercise_gives_its_answer(script, number):
     changed, commands, answer = exercise(script, number)
     Path("mine.py").write_text(changed)
+    shutil.copy(script.__file__, ".")
     for words in commands:
         is_check = "reference_rl.check" in words
         done = run([sys.executable, *words[1:]], status=int(is_check))
     if is_check:
         found = float(re.search(r"found (-?\d+\.\d+)", done.stdout)[1])
+    elif tag := re.search(r"the last `(\w+/\w+)`", answer):
+        found = helpers.logged(result_of(done), tag[1])[-1]
     else:
         found = result_of(done)[re.search(r"`(\w+)` is \*\*", answer)[1]]
     print(f"{script.__name__}, exercise {number}: {found}")
-    low, high = ANSWERS[script][number - 1]
+    low, high = ANSWERS[script][number]
     assert low <= found <= high

@@ -265,9 +265,10 @@ def test_a_copy_is_known_by_its_algorithm(checked):
     assert status == 2 and "ALGORITHM in mine.py must name the script that it comes from: ddpg, cql" in output
 
 
-def test_every_check_is_documented():
-    page = (ROOT / "docs/research.md").read_text()
-    assert re.findall(r"(?m)^\| `([\w-]+)` \| (?:all|DDPG|CQL|PPO|multi)", page) == [check.name for check in CHECKS]
+def test_the_list_gives_every_check_with_its_scripts_and_its_answer(capsys):
+    status, output = helpers.main(check, ["--list"], capsys)
+    assert status == 0 and re.findall(r"(?m)^(\S+) \(.+\)\n    \w.+\.$", output.out) == [x.name for x in CHECKS]
+    assert "priorities (ddpg)\n    With full importance weights" in output.out
 
 
 def test_the_noise_probe_pays_nothing_in_all():
