@@ -1,4 +1,4 @@
-"""Draws the pictures in docs/images from the sweeps that docs/results.md lists.
+"""Draws the pictures in docs/images from the sweeps that benchmarks/README.md lists.
 
 python benchmarks/figures.py sweeps
 """
@@ -24,7 +24,7 @@ GREEDY, TRAINING = "eval/episodic_return", "charts/episodic_return"
 def runs_of(sweep: Path, label: str | None = None, setting: str = "*") -> Runs:
     folders = [x for x in sorted(sweep.glob(setting)) if x.is_dir()]
     if not folders:
-        sys.exit(f"error: there are no runs in {sweep}: docs/results.md has the command")
+        sys.exit(f"error: there are no runs in {sweep}: benchmarks/README.md has the command")
     return {label or x.name: sorted(path.parent for path in x.glob("*/checkpoint.pt")) for x in folders}
 
 
@@ -73,10 +73,12 @@ def q_over_actions(figure: Figure, sweeps: Path) -> None:
         axes.legend(fontsize="small")
 
 
-def explained_variance(figure: Figure, sweeps: Path) -> None:
-    (axes,) = panels(figure, "two-step game, agent 1")
-    draw_curves(axes, runs_of(sweeps / "game-critics"), "agents/agent_1/explained_variance")
-    axes.set(ylabel="explained variance", ylim=(-2, 1.05))
+def critics(figure: Figure, sweeps: Path) -> None:
+    returns, explained = panels(figure, "speaker-listener: the team's return", "what the critics predict")
+    draw_curves(returns, runs_of(sweeps / "speaker"), TRAINING)
+    draw_curves(explained, runs_of(sweeps / "speaker"), "losses/explained_variance")
+    returns.set(ylabel="training return", ylim=(-45, -10))
+    explained.set(ylabel="explained variance", ylim=(-0.3, 1.05))
 
 
 def schedules(figure: Figure, sweeps: Path) -> None:
@@ -90,7 +92,7 @@ PICTURES = {
     "curves": curves,
     "ddpg": q_over_states,
     "cql": q_over_actions,
-    "ppo_central_critic": explained_variance,
+    "ppo_central_critic": critics,
     "ppo_lr_schedule": schedules,
 }
 
