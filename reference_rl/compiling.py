@@ -15,7 +15,7 @@ from weakref import WeakKeyDictionary
 
 import torch
 import torch._dynamo as dynamo
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 
 OLDEST_TORCH = "2.11"
 VARIANTS = 8  # the graphs that one module's method may need, such as with and without the actor's step
@@ -23,9 +23,13 @@ OPTIONS = {
     "fallback_random": True,  # the same random numbers as without compiling
     "size_asserts": False,  # the shapes are checked once already, on the way in
     "cpp.use_decompose_tanh": True,  # tanh(x) = 2 / (1 + exp(-2x)) - 1, which is quicker
+    "cpp.vec_isa_ok": True,  # spares seconds of trial builds; a compiler that lacks the CPU's instructions fails anyway
+    "pattern_matcher": False,  # its patterns take seconds to load, and are for large models
 }
 DROPS_SCALAR_WRITES = torch.__version__ < "2.14.1"  # to a float64 scalar, silently, in a pass that can be switched off
 LEAKS_NONE = torch.__version__ < "2.16"  # after a weight without a gradient, it reads every None from that weight
+ADAMS = {torch.optim.Adam, torch.optim.AdamW}
+BARE_LAYERS = {nn.Linear, nn.LayerNorm, nn.ReLU, nn.Tanh}  # most of an agent's modules; they hold no optimiser
 serial_numbers = itertools.count()
 
 
@@ -64,7 +68,30 @@ def one_graph(function: Callable[..., Any], variants: int, on_cpu: bool) -> Call
     # torch counts graphs by code object, so with a new one, those of earlier runs do not count.
     call.__code__ = call.__code__.replace(co_name=f"{function.__name__}_{next(serial_numbers)}")
     options: Any = OPTIONS | {"cpp_wrapper": on_cpu}  # there, the code between the kernels becomes C++ too
-    return torch.compile(call, fullgraph=True, options=options)
+    return torch.compile(call, fullgraph=True, backend=build, options=options)
+
+
+def build(module: fx.GraphModule, inputs: Any, options: dict[str, Any]) -> Any:
+    """torch's default compiler, after two operations are written out, so that it can fuse their parts with others."""
+    graph = module.graph
+    as_proxy = fx.proxy.GraphAppendingTracer(graph).proxy
+    for function, written_out in {nn.functional.linear: linear, torch._foreach_norm: norms}.items():
+        for node in graph.find_nodes(op="call_function", target=function):
+            with graph.inserting_before(node):
+                result = written_out(*fx.map_arg(node.args, as_proxy), **fx.map_arg(node.kwargs, as_proxy))
+            node.replace_all_uses_with(result.node)
+            graph.erase_node(node)
+    module.recompile()
+    return torch._inductor.compile(module, inputs, options)
+
+
+def linear(input: Any, weight: Any, bias: Any = None) -> Any:
+    product = input @ weight.t()
+    return product if bias is None else product + bias.type_as(product)
+
+
+def norms(tensors: Any, ord: float = 2, dtype: Any = None) -> Any:  # for clip_grad_norm_
+    return torch.stack([torch.linalg.vector_norm(x, ord, dtype=dtype) for x in tensors]).unbind()
 
 
 class CompiledMethod:
@@ -99,7 +126,7 @@ def explanation(failure: Exception, name: str) -> str:
     elif re.search(r"zero_grad\(|torch[/\\]optim[/\\]", text):
         cause = "an optimiser must be an Adam or AdamW without hooks, and an attribute of one of the agent's modules"
     else:
-        cause = text.strip().partition("\n")[0]
+        cause = str(getattr(failure, "inner_exception", failure)).strip().partition("\n")[0]
     places = re.findall(r'File "(.*)", line (\d+)', text.partition("from user code:")[2])
     own = [f" at {path}:{line}" for path, line in places if path != __file__ and not path.startswith(torch.__path__[0])]
     return f"--compile cannot compile {name}{own[-1] if own else ''}: {cause}. Change that, or drop --compile"
@@ -117,10 +144,12 @@ def columns_of(*things: Any) -> Iterator[Tensor]:
 def set_mode(module: nn.Module, mode: bool = True) -> nn.Module:
     """As Module.train, which spends most of its time in looking for parameters and buffers named `training`."""
     vars(module)["training"] = mode
-    for child in module.children():
-        if type(child).train is nn.Module.train:
-            set_mode(child, mode)
-        else:
+    waiting: list[Any] = list(module._modules.values())  # children() takes five times as long
+    for child in waiting:
+        if getattr(type(child), "train", None) is nn.Module.train:
+            vars(child)["training"] = mode
+            waiting += child._modules.values()
+        elif child is not None:
             child.train(mode)
     return module
 
@@ -131,23 +160,21 @@ def stand_ins(holder: Any) -> Iterator[None]:
 
     They are looked for in every call, since a script may replace an optimiser or a network at any time.
     """
-    places = []
-    for module in holder.modules() if isinstance(holder, nn.Module) else [holder]:
-        if not type(module).__module__.startswith("torch."):  # torch's own layers hold no optimiser
-            places += [(vars(module), name, x) for name, x in vars(module).items() if is_plain_adam(x)]
+    places, waiting = [], [holder]
+    for module in waiting:
+        if type(module) not in BARE_LAYERS:
+            attributes = getattr(module, "__dict__", {})
+            places += [(attributes, name, x) for name, x in attributes.items() if type(x) in ADAMS]
+            waiting += attributes.get("_modules", {}).values()
     try:
         for attributes, name, optimizer in places:
-            attributes[name] = TraceableAdam.of(optimizer)
+            if not (optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks):
+                attributes[name] = TraceableAdam.of(optimizer)
         yield
     finally:
         for attributes, name, optimizer in places:
             if isinstance(attributes.get(name), TraceableAdam):
                 attributes[name] = optimizer
-
-
-def is_plain_adam(x: Any) -> bool:
-    is_adam = type(x) is torch.optim.Adam or type(x) is torch.optim.AdamW
-    return is_adam and not (x._optimizer_step_pre_hooks or x._optimizer_step_post_hooks)
 
 
 class TraceableAdam:

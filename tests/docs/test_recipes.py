@@ -18,30 +18,14 @@ import helpers
 import ppo_central_critic
 import ppo_lr_schedule
 import remake_recipes
-from helpers import ROOT, checkpoint, close, logged, probe, run, same, small
+from helpers import ROOT, checkpoint, close, logged, probe, run, same
+from recipe_copies import DIFFS, STEADY, changed, env_of, small_args
 from reference_rl import recipe
-
-DIFFS = recipe.read_recipes()
-
-
-def changed(name):
-    path = Path(f"{name.replace('-', '_')}.py")
-    path.write_text(recipe.patched_script(DIFFS[name]))
-    return helpers.module_at(path.resolve())
-
-
-def small_args(module, script, units, **settings):
-    usual = {name: x for name, x in small(script, units).items() if hasattr(module.Args, name)}  # a recipe drops some
-    return module.Args(**usual | settings)
 
 
 def trained(module, script, units, **settings):
     result = module.train(small_args(module, script, units, **settings))
     return result, module.load(result["run_dir"])
-
-
-def env_of(name, **kwargs):
-    return {"env_id": f"recipe_envs:{name}-v0", "env_kwargs": json.dumps(kwargs)}
 
 
 # ---- Every recipe ----
@@ -79,14 +63,6 @@ def test_a_recipe_describes_itself_and_reads_all_its_flags(name):
         module.Args(preset=preset)  # which fails on a setting that has gone
 
 
-STEADY = {  # for each recipe, an env without chance, whose episodes end where a unit of the budget does
-    "discrete": probe(cql, "Target", action="discrete", best=1),
-    "her": env_of("Reach", length=1, fixed=True),
-    "lagrangian": env_of("Throttle") | {"cost_limit": 0.0},
-    "masks": probe(ppo_lr_schedule, "Target", action="discrete", best=1),
-    "pixels": env_of("Picture"),
-    "team-masks": {},
-}
 FEW_UPDATES = {ddpg: {"eval_every": 80, "utd_ratio": 0.1}, cql: {"updates_per_iter": 3}}
 
 

@@ -8,6 +8,7 @@ import sys
 import pytest
 import torch
 from torch import nn
+from torch._dynamo import lookup_backend
 from torch._dynamo.utils import counters
 
 import cql
@@ -30,8 +31,9 @@ SCHEDULED = {  # with every rate on the move
 
 @pytest.fixture
 def backend(monkeypatch):
-    def choose(name, plain=torch.compile):
-        monkeypatch.setattr(torch, "compile", lambda function, options, **rest: plain(function, backend=name, **rest))
+    def choose(name):
+        compiler = lookup_backend(name)
+        monkeypatch.setattr(torch._inductor, "compile", lambda graph, inputs, options: compiler(graph, inputs))
 
     counters.clear()
     return choose
@@ -185,9 +187,8 @@ def test_an_earlier_compile_in_the_process_loses_no_write_to_a_scalar():
     program = """
 import torch
 from reference_rl.compiling import compile_methods
-plain = torch.compile
-plain(lambda x: x + 1, backend="aot_eager")(torch.ones(2))
-torch.compile = lambda function, options, **rest: plain(function, backend="aot_eager", **rest)
+torch.compile(lambda x: x + 1, backend="aot_eager")(torch.ones(2))
+torch._inductor.compile = lambda graph, inputs, options: torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
 class Counter(torch.nn.Module):
     def update(self):
         self.total.add_(2)
@@ -207,7 +208,7 @@ def test_a_weight_without_a_gradient_leaves_later_graphs_alone(backend):
 
     backend("eager")
     outcome(True, make_optimizer=with_a_spare)
-    assert torch.compile(lambda x: (x + 1, None), options={})(torch.zeros(())) == (1, None)
+    assert torch.compile(lambda x: (x + 1, None), backend="eager")(torch.zeros(())) == (1, None)
 
 
 def test_the_modes_still_switch():
