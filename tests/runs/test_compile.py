@@ -63,6 +63,14 @@ def test_the_real_compiler_gives_the_plain_run():
     close(weights("compiled"), weights("plain"), 1e-4)
 
 
+def test_a_shared_critics_pieces_compile(backend):
+    backend("aot_eager")
+    settings = TINY | {"share_parameters": True, "num_envs": 21, "num_steps": 100, "num_minibatches": 1}
+    for folder in ("plain", "compiled"):
+        central.train(central.Args(run_dir=folder, compile=folder == "compiled", stop_iters=1, **settings))
+    close(weights("compiled"), weights("plain"), 1e-4)
+
+
 def test_another_budget_gives_the_same_graph(backend):
     codes = []
     backend(lambda graph, inputs: codes.append(graph.code) or graph)
