@@ -932,8 +932,7 @@ class Run:
             with suppress(AttributeError, ValueError):  # Windows has no SIGHUP, and only the main thread has handlers
                 number = getattr(signal, name)
                 if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
-                    usual = signal.signal(number, handle)
-                    stack.callback(signal.signal, number, usual)
+                    stack.callback(signal.signal, number, signal.signal(number, handle))  # puts the old one back
 
     def start_logs(self, stack: ExitStack) -> None:
         args = self.args
@@ -1004,8 +1003,8 @@ class Run:
         began = perf_counter()
         if began >= self.next_save:
             self.save()
-            seconds = perf_counter() - began
-            self.next_save = began + max(self.args.checkpoint_seconds, seconds / 0.03)  # at most 3% of the time
+            # Saving takes at most 3% of the time.
+            self.next_save = began + max(self.args.checkpoint_seconds, (perf_counter() - began) / 0.03)
 
     def save(self, best: bool = False) -> None:
         with reproducible(0):
@@ -1035,7 +1034,8 @@ class Run:
     def restore(self, saved: dict) -> None:
         for name, value in settings_of(self.args).items():
             before = saved["args"].get(name, value)
-            require(name in FREE_ON_RESUME or value == before, f"{flag(name)} cannot change from {before} on a resume")
+            if name not in FREE_ON_RESUME:
+                require(value == before, f"--{name.replace('_', '-')} cannot change from {before} on a resume")
         require_fit(saved["spaces"], self.agent.spaces)
         restore_agent(self.agent, saved)
         for key, part in (self.parts | optimizers_of(self.agent)).items():
@@ -1131,9 +1131,9 @@ def plain(value: Any) -> Any:  # in Python's own types, since torch.load refuses
 
 
 def pick_device(args: Args) -> torch.device:
-    if args.cuda and torch.cuda.is_available():
-        return torch.device("cuda")
     if args.cuda:
+        if torch.cuda.is_available():
+            return torch.device("cuda")
         say("warning: --cuda was given, but there is no GPU: using the CPU")
     return torch.device("cpu")
 
@@ -1182,18 +1182,14 @@ def require(condition: Any, message: str) -> None:
 def require_within(args: Args, low: float, high: float, *names: str) -> None:
     for name in names:
         value = getattr(args, name)
-        if value is not None:
-            require(low <= np.min(value) and np.max(value) <= high, f"{flag(name)} must lie in [{low:g}, {high:g}]")
+        if value is not None and not low <= np.min(value) <= np.max(value) <= high:
+            raise BadInput(f"--{name.replace('_', '-')} must lie in [{low:g}, {high:g}]")
 
 
 def require_finite(**values: Any) -> None:
     for name, value in values.items():
         if not np.isfinite(value).all():
             raise RunFailed(f"non-finite {name}; the last good checkpoint stands")
-
-
-def flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
 
 
 def say(message: str) -> None:
@@ -1213,7 +1209,7 @@ def parse_flags() -> Args:
     registry.primitive_rule(lambda field: whole_number if field.type is int else None)
     first = tyro.cli(Args, registry=registry)  # only to learn where the defaults come from
     defaults = object.__new__(Args)  # Args() would run any __post_init__ of yours before the flags are known
-    vars(defaults).update(inherited_settings(vars(first)))
+    defaults.__dict__ |= inherited_settings(vars(first))
     return tyro.cli(Args, default=defaults, registry=registry)
 
 
