@@ -4,7 +4,10 @@ python -m reference_rl.convert SOURCES... --out data.npz
 """
 
 import json
+import os
 import sys
+import zipfile
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -16,7 +19,9 @@ import tyro
 
 from reference_rl import datasets
 from reference_rl.datasets.errors import explained, require, say
-from reference_rl.datasets.sources import files_of
+from reference_rl.datasets.preparing import bounds_in
+from reference_rl.datasets.sources import files_of, is_dataset
+from reference_rl.whole_files import replacing
 
 
 @dataclass
@@ -42,9 +47,8 @@ def env_settings(args: Args, beside: dict[str, Any]) -> dict[str, Any]:
     return own | given if own.get("env_id") == args.env_id else given
 
 
-def describe_task(args: Args, beside: dict[str, Any]) -> dict[str, Any]:
+def describe_task(args: Args, bounds: dict[str, Any], beside: dict[str, Any]) -> dict[str, Any]:
     if not args.env_id:
-        bounds = {"low": args.action_low, "high": args.action_high} if args.action_low else {}
         return {"time_limit": args.max_episode_steps, **bounds}
     settings = env_settings(args, beside)
     if ":" in args.env_id:
@@ -65,35 +69,35 @@ def keys_of(space: Any) -> list[str]:
     return [name for part in space for name in keys_of(part)] if isinstance(space, gym.spaces.Tuple) else []
 
 
+def is_converted(path: Path) -> bool:
+    with suppress(OSError, zipfile.BadZipFile), zipfile.ZipFile(path) as file:
+        return {"episode_returns.npy", "action_units.npy"} <= set(file.namelist())
+    return False
+
+
 def convert(args: Args) -> dict[str, Any]:
     """Returns the summary that cql.py --inspect gives."""
     require(args.sources, "name at least one source")
     require(args.out.suffix.lower() == ".npz", f"--out must end in .npz, unlike {args.out}")
-    require(bool(args.action_low) == bool(args.action_high), "give both --action-low and --action-high")
-    require(not (args.env_id and args.action_low), "the env has bounds: drop --action-low and --action-high")
     require(args.max_episode_steps is None or args.max_episode_steps > 0, "--max-episode-steps must be at least 1")
+    bounds = bounds_in(args)
+    files = {file.resolve() for source in args.sources for file in files_of(source) if is_dataset(file)}
     if args.out.exists():
-        is_a_source = any(args.out.samefile(file) for source in args.sources for file in files_of(source))
-        require(not is_a_source, f"{args.out} is among the sources: give --out another place")
+        require(args.out.resolve() not in files, f"{args.out} is among the sources: give --out another place")
+        require(is_converted(args.out), f"{args.out} exists, and convert did not write it: give --out another place")
 
-    task = partial(describe_task, args)
+    task = partial(describe_task, args, bounds)
     arrays = datasets.read(args.sources, args.columns, args.action_units, task, for_file=True)
-    size = arrays["actions"].shape[1]
-    require("action_units" in arrays, f"an action has {size} numbers, unlike its bounds: check the env or --action-low")
-    if args.action_low:
-        require((arrays["action_low"] < arrays["action_high"]).all(), "--action-low must be below --action-high")
     if args.env_id:
         arrays["env"] = json.dumps(env_settings(args, arrays))
+    folder = args.out.resolve().parent
+    with suppress(ValueError):  # on Windows, no relative path leads to another drive
+        arrays["converted_from"] = np.array(sorted(os.path.relpath(file, folder) for file in files), str)
 
-    draft = args.out.with_name(f".{args.out.name}.partial")  # renamed once whole, so that a full disk loses nothing
     with explained(OSError, f"cannot write {args.out}"):
         args.out.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            with draft.open("wb") as file:
-                np.savez(file, **arrays)
-            draft.replace(args.out)
-        finally:
-            draft.unlink(missing_ok=True)
+        with replacing(args.out) as file:
+            np.savez(file, **arrays)
     returns = arrays["episode_returns"]
     return {"transitions": len(arrays["rewards"]), "episodes": len(returns), "mean_return": float(returns.mean())}
 

@@ -14,7 +14,7 @@ import h5py
 import numpy as np
 import pandas as pd
 
-FOLDER = Path(__file__).resolve().parent / "fixtures/format-4/cql-datasets"
+FOLDER = Path(__file__).resolve().parent.parent / "tests/fixtures/format-4/cql-datasets"
 RANDOM, ROW = np.random.default_rng(0), np.arange(12)
 OBS = RANDOM.normal(size=(13, 2)).round(2)
 CORE = {"observations": OBS[:-1], "actions": RANDOM.uniform(-1.9, 1.9, 12).round(2), "rewards": 1 + ROW / 8}

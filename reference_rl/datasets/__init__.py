@@ -1,61 +1,18 @@
 """Other people's formats and layouts, as the six arrays that offline RL learns from. It knows no script.
 
-    format    sources.py finds the files, and a module of formats/ gives each one's cells, in chunks
-    table     joining.py joins the chunks; cells.py and dates.py make numbers of them
-    roles     roles.py says what each column is
-    order     ordering.py puts each episode's rows in sequence, after clocks.py has mended a plant's clock
+    files     sources.py finds them, and a module of formats/ gives each one's cells, in chunks
+    table     roles.py says what each column is; cells.py and dates.py make numbers of it; joining.py joins the chunks
+    order     ordering.py puts each episode's rows in sequence, with clocks.py for a log that a clock orders
     episodes  fillers.py and missing.py find what is no step; episodes.py finds how each episode ends
-    arrays    actions.py settles the units and the bounds, and arrays.py joins all
+    arrays    actions.py settles the units and the bounds, and arrays.py joins all tables
 
-Each rule sees all the files that have the same columns at once.
+A reader reads what the file or the user says. A pattern in the values is a reason to refuse a file, by `doubt`, and
+never to regroup, retype or drop rows unasked. The exceptions cannot be meant otherwise: an empty cell, an exact
+duplicate, a gap in a clock, and the documented layout of a library.
 """
 
-import json
-from collections.abc import Callable, Sequence
-from functools import partial
-from typing import Any
-
-from . import actions, arrays, episodes, fillers, missing, ordering, sources, stored_runs
-from .errors import DatasetError, explained
+from .errors import DatasetError
 from .preparing import fitted_env, prepare
-from .roles import parse_columns
-from .table import Options
+from .reading import read
 
 __all__ = ["DatasetError", "fitted_env", "prepare", "read"]
-
-
-def read(
-    paths: Sequence[str],
-    columns: str = "{}",
-    action_units: str = "auto",
-    describe_task: Callable[[dict[str, Any]], dict[str, Any]] = lambda beside: {},
-    *,
-    resumed: bool = False,
-    for_file: bool = False,
-) -> dict[str, Any]:
-    """The six arrays under D4RL's names, and what may stand beside them: see docs/datasets.md.
-
-    describe_task gets {"env": the JSON of the env that the data names}, or {}. It gives what the caller knows:
-    any of time_limit, obs_keys, and the actions' low and high.
-
-    With resumed, a doubt is no refusal, since the run's digest decides. With for_file, bounds may yet come later.
-    """
-    options = Options(*parse_columns(columns), action_units=action_units, resumed=resumed, for_file=for_file)
-    with explained(MemoryError, f"{', '.join(paths)}: out of memory"):
-        tables = sources.read_tables(paths, options)
-        own_env = next((table.about.env for table in tables if table.about.env), {})
-        beside = {"env": json.dumps(own_env)} if own_env else {}
-        task = describe_task(beside)
-        for table in tables:
-            ordering.put_in_order(table, options)
-            fillers.align_steps(table, options)
-            stored_runs.remember_rows(table, options)
-            missing.blank_error_codes(table, options)
-        result = actions.units_and_bounds(tables, task, options)
-        if resumed:
-            result["fits_old_digest"] = partial(
-                stored_runs.fits, [table.earlier_rows for table in tables], dict(result)
-            )
-        for table in tables:
-            episodes.find_episodes(table, task.get("time_limit"), options)
-        return result | beside | arrays.joined(tables, task.get("obs_keys", []))

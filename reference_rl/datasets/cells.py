@@ -1,91 +1,74 @@
 """From a column's cells, as a library gives them, to numbers and labels."""
 
 import re
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
 import numpy as np
+from numpy import ndarray
 
 from .errors import DatasetError, require
 from .formats.packed_arrays import unpacked
-from .table import Chunk
 
-WORDS = dict.fromkeys(("true", "t", "yes", "y"), 1.0) | dict.fromkeys(("false", "f", "no", "n"), 0.0)
-AROUND_NUMBERS = re.compile(r"np\.\w+|array|tensor|dtype=[\w.]+|[\[\](){},;]")  # in a printed list or array
+WORDS = {"true": 1, "t": 1, "yes": 1, "y": 1, "false": 0, "f": 0, "no": 0, "n": 0}
+AROUND_NUMBERS = r"np\.\w+|array|tensor|dtype=[\w.]+|[\[\](){},;]"  # in a printed list or array
 
 
-def numbers(chunk: Chunk, name: str) -> np.ndarray:
+def numbers(cells: Any, name: str, place: Callable) -> ndarray:
     """[R, size], with NaN for a cell that is empty, or holds words such as "I/O Timeout"."""
-    cells = chunk.columns[name]
     with suppress(TypeError, ValueError):  # else it takes a look at each cell
         x = np.asarray(cells)
-        if x.dtype.kind in "biuf":
-            return x.reshape(len(x), -1)
-        if x.dtype.kind in "OUS" and chunk.decimal_mark == ".":
-            return x.astype(float).reshape(len(x), -1)
-
-    rows = []
-    for row, cell in enumerate(cells):
-        try:
-            rows.append(numbers_in(cell, chunk.decimal_mark))
-        except DatasetError as error:
-            raise DatasetError(f"{chunk.place(row)}: column {name}: {error}") from error
-        except (TypeError, ValueError) as error:
-            problem = f"column {name} holds {str(cell)[:40]!r}, which is not a plain number"
-            cure = f"write it like -1234{chunk.decimal_mark}5"
-            raise DatasetError(f"{chunk.place(row)}: {problem}: {cure}") from error
-    width = next((len(x) for x in rows if x), 1)
-    for row, own in enumerate(rows):
-        if own and len(own) != width:
-            raise DatasetError(f"{chunk.place(row)}: column {name} has {len(own)} numbers, but earlier rows {width}")
-    return np.array([x or [np.nan] * width for x in rows])
+        return (x if x.dtype.kind in "biuf" else x.astype(float)).reshape(len(x), -1)
+    rows, width = [], 0
+    try:
+        for cell in cells:
+            own = numbers_in(unpacked(cell))
+            width = width or len(own)
+            require(len(own) in (0, width), f"has {len(own)} numbers, but earlier rows {width}")
+            rows.append(own)
+    except (TypeError, ValueError) as error:
+        raise DatasetError(f"{place(len(rows))}: column {name} {error}") from error
+    return np.array([x or [np.nan] * max(width, 1) for x in rows])
 
 
-def numbers_in(cell: Any, decimal_mark: str) -> list[float]:
+def numbers_in(cell: Any) -> list:
     """Empty if there is no reading. A number in an odd spelling is an error: to leave those out would bias the data."""
-    cell = unpacked(cell)
     if not isinstance(cell, str):
         values = np.asarray(cell, float).ravel()
         return [] if np.isnan(values).all() else values.tolist()
     text = cell.strip().lower()
-    if text in WORDS:
-        return [WORDS[text]]
-    if not re.search(r"\d", text) or re.search(r"[^\W\d]{3}", AROUND_NUMBERS.sub(" ", text)):
+    with suppress(ValueError):
+        return [float(WORDS.get(text, text))]
+    bare = re.sub(AROUND_NUMBERS, " ", text)
+    if not re.search(r"\d", text) or re.search(r"[^\W\d]{3}", bare):
         return []
-    is_in_brackets = re.fullmatch(r"\(\s*[^\s,()]+\s*\)", text)  # Python would have printed a comma
-    require(not is_in_brackets, f"{text} may be a spreadsheet's negative number: write it without brackets")
-    if re.search(r"[\[({]", text):
-        return [float(x) for x in AROUND_NUMBERS.sub(" ", text).split()]
-    if decimal_mark == ",":
-        require("." not in text, f"{text} has a point beside decimal commas: write it like -1234,5")
-    return [float(text.replace(decimal_mark, "."))]
+    with suppress(ValueError):
+        if re.search(r"[\[{]|\(.*,(\)| )", text):  # but (2) and (2,5) may be a spreadsheet's negative numbers
+            return [float(x) for x in bare.split()]
+    raise DatasetError(f"holds {cell[:40]!r}, which is not a plain number: write it like -1234.5, or ignore the column")
 
 
-def in_float32(x: np.ndarray, name: str) -> np.ndarray:
-    """[R, size]. Whole numbers stay as they are, since an action of that type may be discrete."""
+def in_float32(x: ndarray, name: str) -> ndarray:
+    """[R, size]. Of each feature's movement from row to row, float32 may round away a tenth at most."""
     with np.errstate(over="ignore", invalid="ignore"):  # what does not fit becomes infinite, and so missing
-        if x.itemsize > 4 and len(x) > 2:
-            head, rounded = x[:4096].astype(float), x[:4096].astype(np.float32)
-            moves = np.nan_to_num(np.abs(np.diff(head, axis=0)), posinf=0)
-            lost = (moves * (rounded[1:] == rounded[:-1])).sum(axis=0)
-            allowed = moves.sum(axis=0) / 10 + 1e-11 * np.nansum(np.abs(head), axis=0)
-            problem = f"column {name} is so far from 0 that float32 merges its values"
-            require((lost <= allowed).all(), f"{problem}: subtract an offset")
-        return x.astype(np.float32, copy=False) if x.dtype.kind == "f" else x
+        if x.itemsize > 4:
+            head = np.nan_to_num(x[:4096].astype(float), posinf=0, neginf=0)
+            moves = abs(np.diff(head, axis=0))
+            lost = (moves * (np.diff(head.astype(np.float32), axis=0) == 0)).sum(axis=0)
+            noise = 1e-11 * abs(head).sum(axis=0)  # a constant feature may wobble in float64's last digits
+            problem = f"{name} is so far from 0 that float32 merges its values: subtract an offset"
+            require((lost <= moves.sum(axis=0) / 10 + noise).all(), problem)
+        return x.astype(np.float32, copy=False)
 
 
-def is_empty(cells: Any) -> np.ndarray:
-    x = cells if isinstance(cells, np.ndarray) else np.fromiter(cells, object)
-    if x.dtype != object:
-        return (x != x).reshape(len(x), -1).any(axis=1)
-    return np.array([cell is None or (isinstance(cell, float) and cell != cell) for cell in x], bool)
+def is_empty(cells: ndarray) -> ndarray:
+    return (cells != cells) | (cells == None if cells.dtype == object else False)  # noqa: E711 (cell by cell)
 
 
-def labels(cells: Any, known: dict[str, int]) -> np.ndarray:
-    """Numbers the ids in order of first appearance, going on from `known`. 7, 7.0 and "7" are one id."""
-    x = np.ravel(cells if isinstance(cells, np.ndarray) else np.array(cells, object))
-    ids, first, index = np.unique(x.astype(str) if x.dtype == object else x, return_index=True, return_inverse=True)
-    numbered = np.empty(len(ids), np.int32)
-    for i in np.argsort(first):
-        numbered[i] = known.setdefault(str(ids[i]).strip().removesuffix(".0"), len(known))
-    return numbered[index]
+def labels(cells: ndarray) -> ndarray:
+    """Numbers the ids in order of first appearance. 7, 7.0 and "7" are one id."""
+    known: dict = {}
+    ids = cells.tolist()
+    label_of = {x: known.setdefault(str(x).strip().removesuffix(".0"), len(known)) for x in dict.fromkeys(ids)}
+    return np.fromiter(map(label_of.get, ids), int)

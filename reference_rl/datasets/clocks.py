@@ -1,155 +1,133 @@
 """What is particular to a log that a clock orders: outages, summer time, rows that stand twice, and several plants."""
 
+from typing import Any
+
 import numpy as np
+from numpy import ndarray
 
-from .errors import require, say
-from .table import Key, Table, combined, mean_move, some_of
+from .errors import explained, extra
+from .table import Table, combined, last_of, some_of, steps_of
 
-HOUR = 3_600  # seconds
+HOUR, DAY = 3_600, 86_400  # seconds
+UNIX_TIME = 1e8  # any time of a wall clock is above this, in any unit
 
 
-def jumps(steps: np.ndarray) -> np.ndarray:
+def middle(x: ndarray) -> Any:
+    """The lower median."""
+    return np.quantile(x, 0.5, method="lower") if len(x) else np.nan
+
+
+def usual(steps: ndarray) -> Any:
+    return middle(steps[steps > 0])
+
+
+def jumps(steps: ndarray) -> ndarray:
     """Which steps of a counter or a clock go well past the usual one. Jitter does not."""
-    forward = steps[steps > 0]
-    if not len(forward):
-        return np.zeros(len(steps), bool)
-    usual = np.quantile(forward, 0.5, method="lower")
-    jitter = np.quantile(np.abs(forward - usual), 0.5, method="lower")
-    return steps > usual + max(0.6 * usual, 5 * jitter)
+    step = usual(steps)
+    return steps > step + max(0.6 * step, 5 * middle(abs(steps[steps > 0] - step)))
 
 
-def is_even(steps: np.ndarray) -> bool:
-    return bool(len(steps) and np.mean(np.isclose(steps, np.median(steps), rtol=0.1, atol=0)) > 0.6)
+def is_even(steps: ndarray) -> bool:
+    """NaN is no step."""
+    return np.isclose(steps, usual(steps), rtol=0.1).sum() > 0.6 * np.isfinite(steps).sum()
 
 
-def clock_of(table: Table) -> Key | None:
-    return next((key for key in table.keys if key.kind != "counter"), None)
+def steps_within(group: ndarray, time: ndarray, *sort_keys: ndarray) -> tuple:
+    """The order by group and then by the keys; and each row's step to the next in it, or NaN at a group's last."""
+    order = np.lexsort((*sort_keys, group))
+    return order, np.where(last_of(group[order]), np.nan, steps_of(time[order]))
 
 
-def is_timed_log(table: Table) -> bool:
-    """Whether a clock is all that shows which row follows which."""
-    is_digits = len(table.keys) > 1 and table.keys[0].is_named
-    has_counter = any(key.kind == "counter" for key in table.keys)
-    return bool(table.keys) and not (is_digits or has_counter or "next_obs" in table.columns)
-
-
-def steps_within(group: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The order by group and value; and from each row to the next in it, the step, or NaN between groups."""
-    order = np.lexsort((values, group))
-    return order, np.where(np.diff(group[order]) == 0, np.diff(values[order]), np.nan)
-
-
-def drop_false_counters(table: Table) -> None:
-    """Beside a plant's even clock, a T or a Step that stands still or falls is a temperature or a recipe's stage."""
-    clock = clock_of(table)
-    if clock is None or clock.kind != "date" or clock.is_named or len(table.keys) == 1:
-        return
-    order, steps = steps_within(table.groups("recording", "stream", "episode"), clock.values)
-    ticks = steps[~np.isnan(steps)]
-    if not is_even(ticks) or np.median(ticks) < 1:
-        return
-    false = []
-    for key in table.keys:
-        values = key.values[order]
-        stalls = (np.diff(values) <= 0) & (values[1:] != np.nanmin(values)) & (steps > 0)
-        if key.kind == "counter" and stalls.any():
-            say(f"{table.name}: column {key.name} counts no steps, so {clock.name} alone orders the rows")
-            false.append(key.name)
-    table.keys = [key for key in table.keys if key.name not in false]
-
-
-def mend(table: Table) -> None:
-    """For a timed log."""
-    is_untimed = np.isnan(table.keys[0].values)
-    require(
-        is_untimed.mean() < 0.5, f"{table.name}: column {table.keys[0].name} is mostly empty: ignore it in --columns"
-    )
-    if not table.flagged_ends()[is_untimed].any():
-        leave_out(table, is_untimed, "have no time")
-    if "stream" not in table.columns:
-        find_plants(table)
-    if table.keys[0].is_wall_clock():  # then no episode starts the clock again
-        leave_out(table, is_copy(table), "are copies of other rows")
-        if "episode" not in table.columns:
+def repair(table: Table) -> None:
+    """For a log in which nothing but the clock shows which row follows which."""
+    name, is_untimed = next(iter(table.keys)), np.isnan(table.order)
+    table.doubt(is_untimed.mean() >= 0.5, f"column {name} is mostly empty", [name])
+    table.leave_out(is_untimed & ~table.flagged_ends, "have no time")
+    if not table.roles.keys() & {"stream", "agent"}:
+        doubt_several_plants(table)
+    if table.order.min() > UNIX_TIME:  # then no episode starts the clock again
+        plant = combined(table.stream, table.agent, table.episode)
+        table.leave_out(is_copy(table, plant), "are copies of other rows")
+        if "episode" not in table.roles:
             join_files(table)
-    if table.keys[0].kind == "date":
+    if table.is_dated:
         undo_summer_time(table)
-        leave_out(table, has_shared_time(table), "share their time with another row")
+        is_shared = shares_time(table, table.group) & ~table.flagged_ends
+        if "repeated_times" not in table.given:
+            is_shared &= is_shared.mean() < 0.02  # if there are many, ordering.py names the likelier causes
+            problem = f"column {name} has this time twice, with different values: delete one row, or to leave out both"
+            table.doubt(is_shared, problem, {"repeated_times": "drop"})
+        table.leave_out(is_shared, "share their time with another row")
 
 
-def leave_out(table: Table, rows: np.ndarray, reason: str) -> None:
-    if rows.any():
-        say(f"{table.name}: {rows.sum():,} rows {reason} and are left out; the first is {table.where(rows.argmax())}")
-        table.keep(np.flatnonzero(~rows))
+def doubt_several_plants(table: Table) -> None:
+    """A column may name plants if its values take turns, and each one's own rows tick evenly and more smoothly."""
 
+    def roughness(order: ndarray, pairs: ndarray) -> float:
+        rows = some_of(np.flatnonzero(pairs[:-1]))
+        return table.moves(table.obs[order[rows]], table.obs[order[rows + 1]]).mean()
 
-def find_plants(table: Table) -> None:
-    """A column names plants if its values take turns, and each one's own rows tick evenly and change more smoothly."""
-    time, obs = table.keys[0].values, table.columns["obs"]
-
-    def roughness(order: np.ndarray, pairs: np.ndarray) -> float:
-        rows = some_of(np.flatnonzero(pairs))
-        return float(mean_move(obs[order[rows]], obs[order[rows + 1]], obs).mean())
-
-    by_time = np.argsort(time, kind="stable")
+    by_time, ticks = steps_within(table.stream, table.order, table.order)
     for name, values in table.unread.items():
-        plant = np.unique(values, return_inverse=True)[1]
-        turns = np.diff(plant[by_time]) != 0
-        if turns.sum() < len(table) / 4 or plant.max() >= len(table) / 3:
-            continue
-        by_plant, steps = steps_within(plant, time)
-        if is_even(steps[~np.isnan(steps)]) and roughness(by_plant, steps >= 0) < 0.7 * roughness(by_time, turns):
-            say(f"{table.name}: column {name} keeps {plant.max() + 1} plants apart, unless --columns ignores it")
-            table.columns["stream"] = plant
-            return
+        plant, turns = np.unique(values, return_inverse=True)[1], last_of(values[by_time])
+        if turns.mean() > 0.25 and 0 < plant.max() < len(table) / 3:
+            by_plant, steps = steps_within(plant, table.order, table.order)
+            is_calendar = usual(steps) % DAY == 0 and is_even(ticks)  # as a weekday is
+            if is_even(steps) and not is_calendar and roughness(by_plant, steps >= 0) < 0.7 * roughness(by_time, turns):
+                table.doubt(True, f"column {name} may tell plants apart; if so, or if not", {"stream": [name]}, [name])
+                table.stream = plant
+                return
 
 
-def is_copy(table: Table) -> np.ndarray:
-    """As where two exports overlap."""
-    order, steps = steps_within(table.groups("stream", "episode"), table.keys[0].values)
-    first, second = order[:-1][steps == 0], order[1:][steps == 0]
-    is_same = np.ones(len(first), bool)
-    for role in ("obs", "action", "reward"):
-        a, b = table.columns[role][first], table.columns[role][second]
-        is_same &= np.isclose(a, b, rtol=0, atol=0, equal_nan=True).all(axis=tuple(range(1, a.ndim)))
-    # Two idle plants, each in its own file, may agree now and then. Exports of one plant agree wherever they overlap.
-    is_in_one_file = table.columns["file"][first] == table.columns["file"][second]
-    copies = np.zeros(len(table), bool)
-    copies[second] = is_same & (is_in_one_file | is_same[~is_in_one_file].all())
-    return copies
+def shares_time(table: Table, group: ndarray) -> ndarray:
+    order, steps = steps_within(group, table.order, table.order)
+    return np.isin(np.arange(len(table)), order[np.add.outer(np.flatnonzero(steps == 0), [0, 1])])
+
+
+def is_copy(table: Table, plant: ndarray) -> ndarray:
+    """As where two exports overlap. Those agree throughout, and two idle plants in a file each only now and then."""
+    rows = shares_time(table, plant)
+    if rows.any():
+        columns = table.file, plant, table.order, table.obs, table.action, table.reward
+        frame = extra("pandas").DataFrame(np.column_stack([x[rows] for x in columns]))
+        copies = frame.duplicated(frame.columns[1:])
+        files_differ = frame[~copies].groupby([1, 2])[0].nunique().max() > 1
+        rows[rows] = frame.duplicated() if files_differ else copies
+    return rows
 
 
 def join_files(table: Table) -> None:
     """Files that follow each other in time are one log. If they cover the same time, each is a plant of its own."""
-    stream, file = table.groups("stream"), table.columns["file"]
-    order, steps = steps_within(stream, table.keys[0].values)
-    changes = np.sum((np.diff(file[order]) != 0) & ~np.isnan(steps))
-    take_turns = changes > len(np.unique(combined([stream, file], len(table)))) - len(np.unique(stream))
-    table.columns["recording"] = file if take_turns else np.zeros_like(file)
-    table.are_shards = True
+    stream = combined(table.stream, table.agent)
+    part = combined(stream, table.file)
+    take_turns = last_of(part[np.lexsort((table.order, stream))]).sum() > len(np.unique(part))
+    table.recording, table.about["are_shards"] = table.file * take_turns, True
 
 
 def undo_summer_time(table: Table) -> None:
     """Local time falls back by an hour in an autumn night, though the log goes on by its usual step."""
-    group, time = table.groups("recording", "stream", "episode"), table.keys[0].values.copy()
-    order = np.argsort(group, kind="stable")
-    steps = np.where(np.diff(group[order]) == 0, np.diff(time[order]), np.nan)
-    if np.sum(steps < 0) > np.sum(steps > 0):  # the newest row comes first
-        order, steps = order[::-1], -steps[::-1]
-    if not (steps > 0).any():
-        return
-    usual, hour_of_day = np.median(steps[steps > 0]), time[order[1:]] // HOUR % 24
-    falls = (steps <= 0) & (np.abs(steps + HOUR - usual) < usual / 2) & np.isin(hour_of_day, (23, 0, 1, 2, 3))
-    for row in np.flatnonzero(falls):
-        later = order[row + 1 :]
-        time[later[group[later] == group[later[0]]]] += HOUR
-        say(f"{table.where(later[0])}: the clock falls back by an hour, which is read as the end of summer time")
-    table.keys[0] = table.keys[0]._replace(values=time)
+    time = table.order
+    direction = np.sign(np.sum(np.sign(steps_of(time))))  # the newest row may come first
+    order, steps = steps_within(table.group, time, direction * np.arange(len(time)))
+    is_night = ((time[order] + steps) / HOUR + 1) % 24 < 5
+    falls = (steps <= 0) & is_night & (abs(steps + HOUR - usual(steps)) < usual(steps) / 2)
+    if falls.any() and np.mean(steps <= 0) < 0.2:  # and not by chance, among shuffled rows
+        time[order[1:]] += HOUR * np.cumsum(falls[:-1])
+        table.say("the clock falls back by an hour at night, which is read as the end of summer time")
 
 
-def has_shared_time(table: Table) -> np.ndarray:
-    """Nothing shows which of such rows is right. If there are many, ordering.py names the cause."""
-    order, steps = steps_within(table.groups("recording", "stream", "episode"), table.keys[0].values)
-    shared = np.zeros(len(table), bool)
-    shared[order[:-1][steps == 0]] = shared[order[1:][steps == 0]] = True
-    return shared & (shared.mean() < 0.02) & ~table.flagged_ends()
+def outages(table: Table, name: str, is_inner: ndarray) -> ndarray:
+    """[R]: the rows after which this key jumps. is_inner marks those whose episode goes on."""
+    time = table.keys[name]
+    steps = steps_of(time) * is_inner
+    if longest := table.given.get("longest_step"):
+        with explained((TypeError, ValueError), 'in --columns, longest_step is a number, or a time such as "3 days"'):
+            return steps > (extra("pandas").Timedelta(longest).total_seconds() if isinstance(longest, str) else longest)
+    # A simulator's steps follow each other however long each took, and most take less than a second.
+    is_marked = table.is_counted or "episode" in table.roles or table.flagged_ends.any()
+    is_simulated = is_marked and time.min() > UNIX_TIME and middle(steps[is_inner]) < 1
+    gaps, step = jumps(steps) & (not is_simulated), usual(steps)
+    if not table.is_counted and step in (1, DAY) and gaps.sum() > 1 and len(np.unique(time // step % 7)) < 7:
+        problem = f"column {name} skips the same days in each week; if a step spans them, or if they break the log"
+        table.doubt(gaps, problem, *({"longest_step": f"{x} days" if step == DAY else x} for x in (5, 1.5)))
+    return gaps

@@ -1,4 +1,4 @@
-"""From the columns of the order to keys. pandas knows the spellings of dates; this settles what it would guess."""
+"""From the columns of the order to numbers. pandas knows the spellings of dates; this settles what it would guess."""
 
 import re
 import warnings
@@ -6,123 +6,108 @@ from contextlib import suppress
 from typing import Any
 
 import numpy as np
+from numpy import ndarray
 
-from .clocks import jumps
-from .errors import explained
-from .roles import TIMES, plain
-from .table import Key, Options, Table
+from .cells import is_empty
+from .clocks import DAY, is_even, jumps
+from .errors import extra
+from .roles import FLAGS, plain
+from .table import Table, steps_of
 
-DAY = 86_400  # seconds
-TIME_OF_DAY = r"\d{1,2}:\d\d"
-DATE = r"\d{1,4}[-./ ]+\w{1,9}[-./ ]+\d{2,4}"
-MONTH_FIRST = r"[A-Za-z]{3,9}\.? \d\d?,? \d{4}"
-
-
-def looks_like_a_date(cell: Any) -> bool:
-    if isinstance(cell, str):
-        return len(cell) < 50 and bool(re.match(rf"\s*({DATE}|{MONTH_FIRST}|{TIME_OF_DAY})", cell))
-    return isinstance(cell, np.datetime64)
+TIME_OF_DAY = r"\d\d?:\d\d"
+DATE = rf"\s*(\w+,? )?(\d+[-./ ]+\w+[-./ ]+\d\d|[A-Za-z]+\.? \d\d?,? \d\d\d\d|{TIME_OF_DAY})"
+FORMATS = {"day first": "%d %m %Y", "month first": "%m %d %Y", "year first": "%Y %m %d"}
 
 
-def order_keys(table: Table, columns: dict[str, np.ndarray], options: Options) -> list[Key]:
-    keys: list[Key] = []
-    times_of_day: list[Key] = []
-    for name, cells in columns.items():
-        if key := numeric_key(name, cells, options):
-            keys.append(key)
-            continue
-        seconds = seconds_of(name, cells, table, options)
-        is_empty = np.array([str(cell).strip() in ("", "None", "nan") for cell in cells[np.isnan(seconds)]], bool)
-        if not is_empty.all():
-            row = np.flatnonzero(np.isnan(seconds))[is_empty.argmin()]
-            problem = f"column {name} should order the rows, but {str(cells[row])[:40]!r} is no number or date"
-            cure = f"""delete the line, write it as 2024-12-31 23:59:00, or add "ignore": "{name}" to --columns"""
-            options.doubt(f"{table.where(row)}: {problem}: {cure}")
-        elif not np.isnan(seconds).all():
-            is_time_of_day = np.nanmax(np.abs(seconds)) < 2 * DAY
-            (times_of_day if is_time_of_day else keys).append(Key(name, seconds, "date", options.names("order")))
-    return with_time_of_day(keys, times_of_day[0]) if times_of_day else keys
+def read_order(table: Table, others: dict) -> dict:
+    """Sets the table's keys, and returns the columns that are none."""
+    names = {plain(name): name for name in others}
+    order = [names[plain(name)] for name in table.roles.get("order", [])]
+    order += [name for name in others if name not in order and may_be_clock(table, others[name])]
+    counters, numbers, dates, times = {}, {}, {}, {}
+    for name in order:
+        x, is_date = values_of(table, name, others.pop(name))
+        is_counter = not np.any(x % 1 > 0) and plain(name) not in ("datetime", "timestamp", "date", "time")
+        kind = (dates if np.any(x > 2 * DAY) else times) if is_date else counters if is_counter else numbers
+        kind[name] = x
+    for name, time in list(times.items())[:1]:
+        day = next(iter(dates.values()), None)
+        if day is None:  # each midnight starts the next day
+            steps = np.nan_to_num(np.diff(time, prepend=time[0]))
+            direction = -1 if np.median(steps) < 0 else 1
+            numbers[name] = time + direction * DAY * np.cumsum(direction * steps < -DAY / 2)
+        elif not np.any(day % DAY > 0) and len(np.unique(day)) < len(day):  # else the date says all by itself
+            day += time
+
+    # Beside dates, a T or a Step that wanders is a temperature or a recipe's stage.
+    steady = {name: x for name, x in counters.items() if not dates or is_even(abs(np.diff(x)))}
+    keys = {name: x for name, x in (steady | dates | numbers | counters).items() if np.any(abs(x - x[0]) != 0)}
+    first = next(iter(keys), None)
+    table.keys, table.is_dated, table.is_counted = keys, first in dates, first in counters
+    if "order" in table.given and len(keys) > 1:  # they are read like digits
+        table.keys = {name: keys[name] for name in order if name in keys}
+    if order:
+        table.roles["order"] = order
+    return others
 
 
-def numeric_key(name: str, cells: np.ndarray, options: Options) -> Key | None:
-    if cells.dtype.kind == "M":
-        return Key(name, (cells - np.datetime64("1970-01-01")) / np.timedelta64(1, "s"), "date", options.names("order"))
+def may_be_clock(table: Table, column: ndarray) -> bool:
+    """A log's clock may have any name. But beside other marks of episodes or order, dates that repeat are a note."""
+    head = list(map(str, column[:100]))
+    is_dated = sum(bool(re.match(DATE, x)) for x in head) > len(head) / 2
+    is_note = len(set(head)) < len(head) and table.roles.keys() & {"order", "episode", *FLAGS}
+    return is_dated and not is_note and "order" not in table.given and table.next_obs is None
+
+
+def values_of(table: Table, name: str, column: ndarray) -> tuple:
+    """And whether they are seconds: since 1970, or since midnight where there is no date."""
+    if column.dtype.kind == "M":
+        return in_seconds(column), True
+    if digits := re.fullmatch(r"20\d\d[01]\d[0-3]\d((\d\d){0,3})(\.0)?", str(column[0])):  # as in 20261231
+        return parsed(np.char.partition(column.astype(str), ".")[:, 0], "%Y%m%d%H%M%S"[: 6 + len(digits[1])]), True
     with suppress(TypeError, ValueError):
-        values = cells.astype(np.int64 if cells.dtype.kind in "iu" else float)
-        is_counter = plain(name) not in TIMES and not np.nan_to_num(values % 1).any()
-        return Key(name, values, "counter" if is_counter else "time", options.names("order"))
-    return None
+        return column.astype(int if column.dtype.kind in "iu" else float), False
+    seconds = seconds_of(table, name, extra("pandas").Series(column, dtype="string").fillna("").str.strip())
+    is_odd = np.isnan(seconds) & ~is_empty(column)
+    problem = f"column {name} should order the rows, but {column[is_odd.argmax()]!r:.40} is no number or date"
+    table.doubt(is_odd, f"{problem}: delete the line, or write it as 2026-12-31 23:59; if it is no order", [name])
+    return np.zeros(len(column)) if is_odd.any() else seconds, True
 
 
-def with_time_of_day(keys: list[Key], time: Key) -> list[Key]:
-    """Adds it to the column of days. If there is none, each midnight starts the next day."""
-    for index, key in enumerate(keys):
-        if key.kind == "date":
-            has_hours = np.nan_to_num(key.values % DAY).any()
-            both = key._replace(name=f"{key.name} and {time.name}", values=key.values + time.values)
-            return [*keys[:index], key if has_hours else both, *keys[index + 1 :]]
-    steps = np.nan_to_num(np.diff(time.values, prepend=time.values[0]))
-    direction = -1 if np.median(steps) < 0 else 1
-    midnights = np.cumsum(direction * steps < -DAY / 2)
-    return [*keys, time._replace(values=time.values + direction * DAY * midnights, kind="time")]
-
-
-def seconds_of(name: str, cells: np.ndarray, table: Table, options: Options) -> np.ndarray:
-    """Since 1970, or since midnight where there is no date. NaN for any other text."""
-    with explained(ImportError, "dates need pip install pandas"):
-        import pandas as pd
-    text = pd.Series(cells, dtype="string").fillna("").str.strip()
-    if text.str.match(r"\d{4}-\d\d-\d\d|$").all():
-        return parsed(text, format="ISO8601")
-
+def seconds_of(table: Table, name: str, text: Any) -> ndarray:
+    """NaN for a text that is no date or time."""
+    if text.str.match(r"\d{4}-\d\d-\d\d([T ]\d\d:[^APap]*)?$|$").all():
+        return parsed(text, "ISO8601")
     # A log has few different days and times of day, and so each is parsed once.
     parts = text.str.extract(rf"(?s)^(.*?)[ T,]*({TIME_OF_DAY}.*)?$").fillna("")
     (day_of_row, days), (time_of_row, times) = parts[0].factorize(), parts[1].factorize()
-    time_of_day = parsed("1970-01-01 " + times, format="mixed")[time_of_row]
-    time_of_day[(text == "").to_numpy(bool)] = np.nan
-    readings = {}
-    for order in ("day first", "month first"):
-        midnights = np.array([midnight(day, order) for day in days])
-        readings[order] = midnights[day_of_row] + time_of_day
-    if options.dates:
-        return readings[options.dates]
+    time = np.where(text == "", np.nan, parsed("1970-01-01 " + times, "mixed")[time_of_row])
+    readings = {order: midnights(days, spelling)[day_of_row] + time for order, spelling in FORMATS.items()}
+    if "dates" in table.given:
+        return readings[table.given["dates"]]
 
-    best, other = sorted(readings.values(), key=lambda x: (np.isnan(x).sum(), gaps_in(x).sum()))
-    if not is_settled(best, other):
-        row = np.argmax(np.abs(best - other) > 0)
-        cure = """add "dates": "day first" or "dates": "month first" to --columns"""
-        options.doubt(f"{table.where(row)}: column {name}: in {cells[row]!r}, day and month are ambiguous: {cure}")
-    return best
+    # The other reading must be impossible, give the same order, or tear a log that runs on.
+    flaws = {order: (np.isnan(x).sum(), jumps(np.diff(np.sort(x))).sum()) for order, x in readings.items()}
+    best, other, _ = sorted(flaws, key=flaws.__getitem__)
+    runs_on = flaws[best] < flaws[other] and not {-1, 1} <= set(np.sign(steps_of(readings[best])))
+    differs = np.argsort(readings[best], kind="stable") != np.argsort(readings[other], kind="stable")
+    if flaws[best][0] == flaws[other][0] == np.sum(text == "") and not runs_on:
+        table.doubt(differs, f"in column {name}, day and month are ambiguous", {"dates": best}, {"dates": other})
+    return readings[best]
 
 
-def is_settled(best: np.ndarray, other: np.ndarray) -> bool:
-    """Whether the other reading of day and month is impossible, gives the same steps, or tears a log that runs on."""
-    if np.isnan(best).sum() < np.isnan(other).sum():
-        return True
-    has_same_order = np.array_equal(np.argsort(best, kind="stable"), np.argsort(other, kind="stable"))
-    if gaps_in(best).sum() == gaps_in(other).sum():
-        return has_same_order and np.array_equal(gaps_in(best), gaps_in(other))
-    steps = np.nan_to_num(np.diff(best))
-    return has_same_order or bool((steps >= 0).all() or (steps <= 0).all())
+def midnights(days: Any, spelling: str) -> ndarray:
+    """NaN where a day cannot be read in this order. Left alone, pandas would swap day and month for that one."""
+    digits = days.str.replace(r"\D+", " ", regex=True).str.strip()
+    by_order = np.fmax(parsed(digits, spelling), parsed(digits, spelling.lower()))  # 2026 or 26
+    kinds = days == "", days.str.fullmatch(r"\D*\d\d?\W+\d\d?\W+\d+\W*"), days.str.contains(r"\d\D+\d")
+    return np.select(kinds, [0, by_order, parsed(days, "mixed")], np.nan)
 
 
-def midnight(day: str, order: str) -> float:
-    """NaN if the day cannot be read in this order. Left alone, pandas would swap the two for this one date."""
-    if not day:
-        return 0.0
-    is_numeric = re.match(r"(\d\d?)\W+(\d\d?)\W+\d", day)
-    if not re.search(r"\d\D+\d", day) or (is_numeric and int(is_numeric[2 if order == "day first" else 1]) > 12):
-        return np.nan
-    return parsed([day], format="mixed", dayfirst=bool(is_numeric) and order == "day first")[0]
-
-
-def parsed(texts: Any, **spelling: Any) -> np.ndarray:
-    import pandas as pd
-
+def parsed(texts: Any, spelling: str) -> ndarray:
     with warnings.catch_warnings(action="ignore"):
-        moments = pd.DatetimeIndex(pd.to_datetime(texts, utc=True, errors="coerce", **spelling))
-    return np.array((moments - pd.Timestamp(0, tz="UTC")).total_seconds())
+        return in_seconds(extra("pandas").to_datetime(texts, format=spelling, utc=True, errors="coerce").values)
 
 
-def gaps_in(seconds: np.ndarray) -> np.ndarray:
-    return jumps(np.diff(np.sort(seconds)))
+def in_seconds(moments: ndarray) -> ndarray:
+    return (moments - np.datetime64(0, "s")) / np.timedelta64(1, "s")

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from importlib import import_module
 from typing import Any
 
 MAX_UNPACKED_BYTES = 16 * 2**30  # for one source; a million D4RL rows take well under 1 GiB
@@ -10,7 +11,7 @@ DISCRETE = "its actions are discrete: docs/recipes/discrete.diff is CQL for thos
 
 
 class DatasetError(ValueError):
-    """A source that cannot be read, or not in one way only. The message names the cause and the cure."""
+    """A source that cannot be read, or not in one way only. The message names the cause and the remedy."""
 
 
 def require(condition: Any, message: str) -> None:
@@ -23,11 +24,17 @@ def require_size(unpacked_bytes: int) -> None:
 
 
 @contextmanager
-def explained(errors: Any, context: str) -> Iterator[None]:
+def explained(errors: Any, context: str) -> Iterator:
     try:
         yield
     except errors as error:
         raise DatasetError(f"{context}: {error}") from error
+
+
+def extra(module: str) -> Any:
+    """Imports a module of the datasets extra. The six arrays need none, and pandas takes a while."""
+    with explained(ImportError, f"this data needs pip install {module.split('.')[0]}, or the datasets extra"):
+        return import_module(module)
 
 
 def say(message: str) -> None:

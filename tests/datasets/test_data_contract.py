@@ -13,6 +13,7 @@ import minari
 import numpy as np
 import pytest
 from minari.data_collector import EpisodeBuffer
+from refusals import remedies
 
 import cql
 from helpers import ENVIRONMENT, ROOT, close, result_of, run, train
@@ -53,12 +54,9 @@ def with_reset_steps(arrays):
 
 
 @pytest.mark.parametrize(("habit", "transitions"), [(with_reset_obs, 140), (with_reset_steps, 160)])
-def test_a_reset_is_no_step(habit, transitions, monkeypatch):
+def test_a_reset_is_no_step(habit, transitions):
     assert_only_true_steps(read(save(habit(episodes()), without=["next_observations"])), 140)
     assert_only_true_steps(read(save(habit(episodes()))), transitions)
-    monkeypatch.setitem(sys.modules, "reference_rl.datasets", None)
-    with pytest.raises(cql.BadInput, match="a reset.*reference_rl.convert"):
-        read("data.npz")
 
 
 @pytest.mark.parametrize("columns", ["{}", '{"ignore": []}'])
@@ -72,9 +70,9 @@ def test_a_process_that_is_only_cut_into_episodes_keeps_its_last_steps(columns):
 @pytest.mark.parametrize("without", [[], ["next_observations"]])
 def test_a_termination_that_stays_on_is_refused(without):
     path = save(episodes() | {"terminals": np.arange(160) % 8 > 4}, without=without)
-    with pytest.raises(cql.BadInput, match='terminals stays on.*"ignore": "terminals"'):
-        read(path)
-    assert read(path, columns='{"ignore": "terminals"}').summary["episodes"] == 20
+    ignored, meant = remedies(lambda: read(path), "terminals stays on")
+    assert read(path, columns=json.dumps(ignored)).summary["episodes"] == 20
+    assert read(path, columns=json.dumps(meant)).summary["episodes"] == 60
 
 
 def test_dones_are_read_alike_in_one_file_and_in_many():
@@ -149,8 +147,7 @@ def test_a_dicts_features_are_matched_by_key():
     assert read("toy").columns["obs"].tolist() == [[3, 1, 2]]
     assert read("toy", env_id="Reach-v0").columns["obs"].tolist() == [[1, 2, 3]]
     convert.convert(convert.Args(("toy",), Path("data.npz")))
-    with pytest.raises(cql.BadInput, match="keys.*convert it again"):
-        read("data.npz", env_id="Reach-v0")
+    assert read("data.npz", env_id="Reach-v0").columns["obs"].tolist() == [[1, 2, 3]]
     convert.convert(convert.Args(("data.npz",), Path("again.npz"), env_id="Reach-v0"))
     assert read("again.npz").columns["obs"].tolist() == [[1, 2, 3]] and read("again.npz").args.env_id == "Reach-v0"
 
@@ -170,6 +167,28 @@ def test_a_converted_file_remembers_that_rllib_normalises(largest, expected):
 def test_convert_does_not_write_over_its_source():
     with pytest.raises(ValueError, match="among the sources"):
         convert.convert(convert.Args((".",), Path(save(episodes()))))
+
+
+def test_convert_writes_over_its_own_output_and_no_other_file():
+    source, other = save(episodes()), Path(save(episodes(3), "other.npz"))
+    before = other.read_bytes()
+    with pytest.raises(ValueError, match="other.npz exists, and convert did not write it"):
+        convert.convert(convert.Args((source,), other))
+    assert other.read_bytes() == before
+    for _ in range(2):
+        assert convert.convert(convert.Args((source,), Path("six.npz")))["transitions"] == 160
+
+
+def test_a_converted_copy_beside_its_sources_is_read_once():
+    save(episodes(), "logs/a.npz")
+    save(episodes(5), "logs/b.npz")
+    convert.convert(convert.Args(("logs",), Path("logs/all.npz")))
+    save(episodes(1), "logs/later.npz")
+    os.rename("logs", "moved")
+    assert read("moved").summary["episodes"] == 26 and read("moved/all.npz").summary["episodes"] == 25
+    os.remove("moved/a.npz")
+    with pytest.raises(cql.BadInput, match="all.npz.*converted from some of the other files"):
+        read("moved")
 
 
 def test_a_run_on_a_converted_file_and_on_its_source_are_the_same_run():

@@ -160,15 +160,13 @@ def test_every_format_gives_the_same_columns(kind):
 
 
 @pytest.mark.parametrize("kind", WRITERS)
-def test_a_lone_copy_reads_the_six_arrays_and_whatever_convert_wrote(kind, monkeypatch):
+def test_a_lone_copy_reads_whatever_convert_wrote(kind, monkeypatch):
     path = WRITERS[kind]()
-    expected = read(path)
+    expected = read(path).digest
     assert convert.convert(convert.Args((path,), Path("out/six.npz"))) == SUMMARY
-    monkeypatch.setitem(sys.modules, "reference_rl.datasets", None)
-    assert read("out/six.npz").digest == expected.digest and read("out/six.npz").summary == SUMMARY
-    if kind != "npz":
-        with pytest.raises(cql.BadInput, match="pip install.*reference_rl.convert"):
-            read(path)
+    assert read("out/six.npz").digest == expected and read("out/six.npz").summary == SUMMARY
+    monkeypatch.setattr(cql, "READERS", None)
+    assert read("out/six.npz").digest == expected
 
 
 def test_a_transposed_array_is_unpacked_as_it_was():
@@ -177,7 +175,10 @@ def test_a_transposed_array_is_unpacked_as_it_was():
 
 
 def test_several_paths():
-    assert read(write_npz(), write_lines([BATCH]), write_zip()).summary == SUMMARY | {"transitions": 18, "episodes": 6}
+    assert read(write_npz(), write_lines([BATCH], "more.json"), write_zip()).summary == SUMMARY | {
+        "transitions": 18,
+        "episodes": 6,
+    }
     assert read(write_parquet(ROWS[:4], "1.parquet"), write_parquet(ROWS[4:], "2.parquet")).summary == SUMMARY
 
 
@@ -349,7 +350,7 @@ def test_a_whole_last_line_that_is_mistyped_is_refused(line):
 
 def test_a_spreadsheets_negative_number_is_not_read_as_a_positive_one():
     Path("data.csv").write_text('obs,action,reward,terminated\n"(1.5,)",0.5,1,0\n"(2.5,)",-0.5,(2),1\n')
-    with pytest.raises(cql.BadInput, match=r"line 3: column reward: \(2\) may be a spreadsheet's negative"):
+    with pytest.raises(cql.BadInput, match=r"line 3: column reward holds '\(2\)', which is not a plain"):
         read("data.csv")
 
 
@@ -369,35 +370,31 @@ def declared_but_empty():
     return "data.hdf5"
 
 
-NAN = np.where(OBS == 10, np.nan, OBS)
 BAD = {
     "no such file": lambda: "data.nothing",
     "no dataset here": lambda: write_text("data.xml", "<a/>"),
     "is empty": lambda: write_text("data.json", ""),
     "not a zip file": lambda: write_text("data.npz", ""),
-    "column rewards is missing": lambda: write_npz(without(ARRAYS, "rewards")),
+    "is the reward: name it in --columns": lambda: write_npz(without(ARRAYS, "rewards")),
     "line 2: column actions has no number": lambda: write_lines([ROWS[0], without(ROWS[1], "actions")]),
     "line 2: column obs has 2 numbers": lambda: write_lines([ROWS[0], ROWS[1] | {"obs": [1, 2]}]),
     "line 2: column new_obs has no number": lambda: write_lines([ROWS[0], without(ROWS[1], "new_obs")]),
-    "but text such as 'high'": lambda: write_lines([ROWS[0], ROWS[1] | {"rewards": "high"}]),
+    "line 2: column rewards has no number": lambda: write_lines([ROWS[0], ROWS[1] | {"rewards": "high"}]),
     "first line is not JSON": lambda: write_text("data.json", "{\n" + json.dumps(BATCH)),
     "several policies": lambda: write_lines([{"policy_batches": {"a": COLUMNS, "b": COLUMNS}}]),
     "column actions has 5 rows": lambda: write_hdf5(ARRAYS | {"actions": OBS[:5]}),
-    "line 2, row 0: column new_obs is missing": lambda: write_lines([BATCH, without(BATCH, "new_obs")]),
-    "observations is NaN or infinite in row 3": lambda: write_npz(ARRAYS | {"observations": NAN}),
+    "line 2, row 0: column new_obs has no number": lambda: write_lines([BATCH, without(BATCH, "new_obs")]),
     "row 1: column rewards has no number in 50% of the rows": lambda: write_lines([BATCH | {"rewards": [1, None] * 3}]),
     "actions are discrete": lambda: write_hdf5(ARRAYS | {"discrete_action": True}),
-    "rewards has 5 rows, but the others 6": lambda: write_npz(ARRAYS | {"rewards": np.ones(5)}),
-    "column rewards has 5 rows": lambda: write_hdf5(ARRAYS | {"rewards": np.ones(5)}),
+    "has 6 rows, but column rewards 5": lambda: write_hdf5(ARRAYS | {"rewards": np.ones(5)}),
     "row 1: column obs has 2 numbers": lambda: write_parquet([ROWS[0] | {"obs": x} for x in ([1], [1, 2])]),
     "line 3: column obs_0 has no number": lambda: write_text("data.csv", "obs_0,action,reward,done\n1,.5,1,0\n,.5,1,1"),
     "have sizes (2, 1), but the env": lambda: write_npz(
         without(ARRAYS, "next_observations") | {"observations": np.ones((6, 2))}
     ),
-    "next_observations has 1 numbers in a row, not 2": lambda: write_npz(ARRAYS | {"observations": np.ones((6, 2))}),
+    "the sizes {'obs': 2, 'next_obs': 1": lambda: write_npz(ARRAYS | {"observations": np.ones((6, 2))}),
     "only copies": lambda: write_npz(ARRAYS | {"next_observations": OBS}),
     "column actions, row 3: far outside": lambda: write_npz(ARRAYS | {"actions": OBS}),
-    "version 2: docs/datasets.md": lambda: write_hdf5({"num_episodes": 1}),
     "output_write_episodes=False": lambda: write_parquet([{"item": b"x"}]),
     "refusing to unpickle": lambda: write_lines([BATCH | {"obs": pack(Trap())}]),
     "refusing the dtype O": lambda: write_lines([BATCH | {"obs": pack(OBS.astype(object))}]),
@@ -417,7 +414,6 @@ def test_a_bad_file_is_named_with_the_cause(cause):
 
 @pytest.mark.parametrize("kind", ["npz", "hdf5", "zip", "packed", "batch", "parquet", "minari hdf5"])
 def test_the_size_limit_holds_for_every_format(kind, monkeypatch):
-    monkeypatch.setattr(cql, "MAX_UNPACKED_BYTES", 50)
     monkeypatch.setattr(errors, "MAX_UNPACKED_BYTES", 50)
     with pytest.raises(cql.BadInput, match="too large"):
         read(WRITERS[kind]())
@@ -458,6 +454,7 @@ needs_samples = pytest.mark.skipif(not SHARED_DATA.exists(), reason="needs the s
         ("rllib/ray261_ppo.json", 600, 3, -1369.48),
         ("rllib/ray261_columns.parquet", 600, 3, -1280.75),
         ("d3rlpy/pendulum_random_v1.1.0.h5", 99_000, 500, -1223.62),
+        ("d3rlpy/d3rlpy_v2_pendulum.h5", 2_388, 12, -1288.41),
         ("d4rl/d4rl_v0_pendulum.hdf5", 2_388, 12, -1288.41),
         ("d4rl/hopper_medium-v2.hdf5", 911, 2, 1438.96),
         ("d4rl/hopper_medium.hdf5", 524, 2, 860.01),
@@ -484,7 +481,6 @@ def test_real_files(path, transitions, episodes, mean_return):
         ("rllib/ray261_episodes.parquet", "output_write_episodes=False"),
         ("rllib/cartpole_small.json", "discrete"),
         ("rllib/large_first_line.json", "far outside"),
-        ("d3rlpy/d3rlpy_v2_pendulum.h5", "version 2"),
     ],
 )
 def test_real_files_that_are_refused(path, cause):

@@ -138,7 +138,9 @@ def test_a_users_own_names(capsys):
     )
     words = ["--dataset", write("plant.csv", sheet.to_csv(index=False)), "--inspect"]
     status, output = main(cql, words, capsys)
-    assert status == 2 and "['batch', 'flow', 'temp', 'valve', 'profit']: name it in --columns" in output.err
+    assert (
+        status == 2 and "['batch', 'flow', 'temp', 'valve', 'profit'] is the reward: name it in --columns" in output.err
+    )
     columns = json.dumps({"obs": ["temp", "flow"], "action": ["valve"], "reward": "profit", "episode": "batch"})
     status, output = main(cql, [*words, "--columns", columns], capsys)
     assert status == 2 and "--action-low" in output.err  # whole numbers may be discrete
@@ -151,8 +153,8 @@ def test_a_users_own_names(capsys):
 def test_data_in_a_folder_is_not_skipped_but_a_readme_is():
     write("logs/README.md", "")
     assert_clean(read(mixed_parts(), action_units="env"))
-    write("logs/more.xlsx", "")
-    with pytest.raises(cql.BadInput, match="more.xlsx may hold data.*--dataset"):
+    write("logs/more.xls", "")
+    with pytest.raises(cql.BadInput, match="more.xls may hold data.*--dataset"):
         read("logs")
 
 
@@ -171,7 +173,6 @@ def test_several_rewards_are_refused():
 
 
 def test_running_out_of_memory_is_not_called_damage(monkeypatch):
-    monkeypatch.setattr(cql, "checked_arrays", lambda *_: np.empty(2**50))
     monkeypatch.setattr(cells, "numbers", lambda *_: np.empty(2**50))
     for columns in (D4RL | {"next_observations": NEXT_OBS}, PLAIN):
         with pytest.raises(cql.BadInput, match="Unable to allocate"):

@@ -1,8 +1,6 @@
 """However a log is laid out and ordered, it gives the same transitions, or a refusal that names the cause."""
 
 import json
-import re
-import shlex
 import tempfile
 from pathlib import Path
 
@@ -11,6 +9,7 @@ import pandas as pd
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from refusals import remedies
 
 import cql
 from reference_rl.datasets.formats import json_files
@@ -158,10 +157,8 @@ def test_a_role_may_take_several_columns():
     ],
 )
 def test_an_unread_column_is_refused_with_the_columns_that_settle_it(log, capsys):
-    with pytest.raises(cql.BadInput, match="could change the result") as refusal:
-        read(write(log))
-    _, columns = shlex.split(re.search(r"--columns '.*?'", str(refusal.value))[0])
-    assert read("log.csv", json.loads(columns)) == RIGHT
+    ignored, named = remedies(lambda: read(write(log)), "could change the result")
+    assert list(ignored) == ["ignore"] and read("log.csv", named) == RIGHT
     summary = capsys.readouterr().err
     assert all(name in summary for name in log.columns)
 

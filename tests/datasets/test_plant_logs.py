@@ -8,6 +8,7 @@ import pandas as pd
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from refusals import remedies
 
 import cql
 from helpers import close, main, train
@@ -77,7 +78,7 @@ WHOLE = {
     "summer time ends, newest first": AUTUMN[::-1],
     "a row twice": LOG.iloc[[0, 1, 2, 2, *range(3, 12)]],
     "a recipe's stage": LOG.assign(Step=1 + LOG.index // 4),
-    "a temperature called T": LOG.assign(T=[21, 22, 21, 23, 24, 21, 22, 22, 21, 23, 22, 21]),
+    "digits": LOG.assign(timestamp=LOG.timestamp.dt.strftime("%Y%m%d%H%M")),
     "a pump's status": LOG.assign(pump=LOG.index // 3 % 2, minute=LOG.timestamp.dt.minute),
     "units": pd.concat([pd.DataFrame([["", "degC", "W", "EUR"]], columns=LOG.columns), LOG]),
     "seconds": LOG.assign(timestamp=1_790_000_000 + 900 * LOG.index),
@@ -95,7 +96,7 @@ def test_decimal_commas_beside_units_and_words():
     assert steps("log.csv") == [0, 1, 2, 5, 6, 7, 8, 9, 10]
 
 
-@pytest.mark.parametrize("cell", [None, "I/O Timeout", "[-11059] No Good Data", "#DIV/0!", -9999, np.inf])
+@pytest.mark.parametrize("cell", [None, "I/O Timeout", "[-11059] No Good Data", "#DIV/0!", np.inf])
 @pytest.mark.parametrize(("column", "lost"), [("temp", [3, 4]), ("power", [4]), ("reward", [4])])
 def test_the_steps_that_touch_a_cell_with_no_reading_are_left_out(cell, column, lost, capsys):
     log = LOG.astype({column: object})
@@ -106,7 +107,8 @@ def test_the_steps_that_touch_a_cell_with_no_reading_are_left_out(cell, column, 
 
 def test_masked_rows_are_a_break_with_or_without_a_clock():
     log = LOG.assign(valid=~LOG.index.isin([4, 5]), episode=0)
-    assert steps(write(log)) == steps(write(log.drop(columns="timestamp"))) == [0, 1, 2, 6, 7, 8, 9, 10]
+    for own in (log, log.drop(columns="timestamp")):
+        assert steps(write(own), mask="valid") == [0, 1, 2, 6, 7, 8, 9, 10]
 
 
 @pytest.mark.parametrize("offset", [0, 1])
@@ -117,7 +119,8 @@ def test_two_plants_are_kept_apart(layout, offset):
     files = {"by time": [both.sort_values("timestamp")], "by unit": [both], "by file": [LOG, other]}[layout]
     for index, log in enumerate(files):
         write(log, f"logs/{index}.csv")
-    assert steps("logs") == ALL + [100 + row for row in ALL]
+    named = {} if layout == "by file" else remedies(lambda: steps("logs"), "column unit may tell plants apart")[0]
+    assert steps("logs", **named) == ALL + [100 + row for row in ALL]
 
 
 def test_exports_that_overlap_are_one_log():
@@ -127,13 +130,13 @@ def test_exports_that_overlap_are_one_log():
 @pytest.mark.parametrize(
     ("cause", "log"),
     [
-        ("line 14: column timestamp.*'Total'", pd.concat([LOG, LOG[:1].assign(timestamp="Total")])),
+        ("line 14 is a total", pd.concat([LOG, LOG[:1].assign(timestamp="Total")])),
         (
-            "temp has no number in 75%.*'Shutdown'",
+            "temp has no number in 75%",
             LOG.assign(temp=LOG.temp.astype(object).mask(LOG.index > 2, "Shutdown")),
         ),
         ("line 2: column reward holds '1.5-'", LOG.assign(reward=["1.5-", *LOG.reward[1:]])),
-        ('line 6: column temp holds 1e\\+06.*"missing"', LOG.assign(temp=LOG.temp.mask(LOG.index == 4, 1e6))),
+        ('line 6: column temp holds \\[1000000.0\\].*"missing"', LOG.assign(temp=LOG.temp.mask(LOG.index == 4, 1e6))),
         ("tripped.*could change the result", LOG.assign(tripped=LOG.index == 5)),
         ("--max-episode-steps", LOG.drop(columns="timestamp")),
     ],

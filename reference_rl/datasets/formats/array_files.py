@@ -1,72 +1,120 @@
-"""Named arrays, in HDF5 or .npz."""
+"""Named arrays, in HDF5 or .npz: with a row for each step, stacked as [episodes, steps, ...], or an episode at a time."""
 
-import json
+import re
+from collections import defaultdict
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from ..errors import DISCRETE, explained, require, require_size
-from ..roles import EXTRAS, plain
-from ..table import About, Chunk
+from ..errors import DISCRETE, extra, require, require_size
+from ..options import Options
+from ..roles import assign, has_reward, is_extra, numeric_order
+from ..table import Chunk, row_in
+
+ABOUT = "action_units action_low action_high obs_names action_names obs_keys obs_keys_by_feature converted_from"
+NpzFile: Any = np.lib.npyio.NpzFile  # which, unless told to, unpickles nothing
 
 
-def chunks(path: Path) -> Iterator[Chunk]:
-    with explained(Exception, f"cannot read {path}"):
-        arrays = from_npz(path) if path.suffix.lower() == ".npz" else from_hdf5(path)
-        require("num_episodes" not in arrays, "this is d3rlpy's version 2: docs/datasets.md shows how to convert it")
-        require(not np.any(arrays.get("discrete_action", False)), DISCRETE)
-        if {"indices", "rews", "terminal"} <= arrays.keys():
-            arrays = from_imitation(arrays)
-        about = take_about(arrays)
-    yield Chunk({name: x for name, x in arrays.items() if np.ndim(x)}, lambda row: f"{path}, row {row}", about)
+def sources_of(path: Path) -> set:
+    """The files that reference_rl.convert wrote this one from."""
+    with NpzFile(path) as file:
+        return {(path.parent / name).resolve() for name in file.get("converted_from", [])}
 
 
-def take_about(arrays: dict[str, Any]) -> About:
-    """Takes out what may stand beside the six arrays."""
-    names = "action_low", "action_high", "obs_names", "action_names", "obs_keys_by_feature", "obs_keys"
-    found = {name: arrays.pop(name).tolist() for name in names if name in arrays}
-    has_env = "env" in arrays and str(arrays["env"]).startswith("{")  # else it is a column of streams
-    return About(
-        action_units=str(arrays.pop("action_units", "auto")),
-        bounds=(found["action_low"], found["action_high"]) if {"action_low", "action_high"} <= found.keys() else None,
-        env=json.loads(str(arrays.pop("env"))) if has_env else None,
-        obs_names=found.get("obs_names"),
-        action_names=found.get("action_names"),
-        key_paths=found.get("obs_keys_by_feature"),
-        obs_keys=found.get("obs_keys"),
-    )
+def chunks(path: Path, options: Options) -> Iterator:
+    if path.suffix.lower() == ".npz":
+        with NpzFile(path) as file:
+            require_size(sum(x.file_size for x in file.zip.infolist()))
+            yield whole({name: file[name] for name in filter(is_wanted, file)}, path, options)
+        return
+    h5py, found, groups = extra("h5py"), {}, defaultdict(dict)
+    with h5py.File(path) as file:
+        file.visititems(lambda name, x: found.update({name: x} if isinstance(x, h5py.Dataset) else {}))
+        # d3rlpy 2 has actions_0, and observations_0_1 for a tuple. robomimic has data/demo_0/actions.
+        pattern = (
+            r"(?P<name>\D+)_(?P<episode>\d+)(?P<part>.*)"
+            if "num_episodes" in found
+            else r"(?P<episode>.*?\d[^/]*)/(?P<name>.+)(?P<part>)"
+        )
+        for name, x in found.items():
+            if parts := re.fullmatch(pattern, name):
+                groups[parts["episode"]][parts["name"] + parts["part"]] = x
+        if not any(has_reward(x, options) or "actions" in x for x in groups.values()):
+            yield whole(loaded(found, filter(is_wanted, found)), path, options)
+            return
+        for index, name in enumerate(sorted(groups, key=numeric_order)):
+            yield episode(groups[name], index, f"{path}, episode {name}", options)
 
 
 def is_wanted(name: str) -> bool:
-    return name == "discrete_action" or not EXTRAS.fullmatch(plain(name))
+    return name in ("discrete_action", "episode_returns") or not is_extra(name)
 
 
-def from_npz(path: Path) -> dict[str, Any]:
-    open_npz: Any = np.lib.npyio.NpzFile  # which, unless told to, unpickles nothing
-    with open_npz(path) as file:
-        require_size(sum(x.file_size for x in file.zip.infolist()))
-        return {name: file[name] if is_wanted(name) else [] for name in file}
+def loaded(datasets: dict, names: Any) -> dict:
+    wanted = {name: datasets[name] for name in names}
+    require_size(sum(4 * (x.size or 0) for x in wanted.values()))
+    return {name: np.asarray(x[()]) for name, x in wanted.items()}
 
 
-def from_hdf5(path: Path) -> dict[str, Any]:
-    with explained(ImportError, "HDF5 files need pip install h5py"):
-        import h5py
-    with h5py.File(path) as file:
-        found: dict[str, Any] = {}
-        file.visititems(lambda name, x: found.update({name: x} if isinstance(x, h5py.Dataset) else {}))
-        size = sum(4 * (x.size or 0) for name, x in found.items() if is_wanted(name))
-        require_size(size)
-        extras: dict[str, Any] = {name.partition("/")[0]: [] for name in found if not is_wanted(name)}
-        return extras | {name: x[()] for name, x in found.items() if is_wanted(name)}
+def episode(datasets: dict, index: int, source: str, options: Options) -> Chunk:
+    """Only what has a role is read, since a simulator's states and a camera's images are large."""
+    roles = assign(tuple(datasets), options)
+    sensors = [name for name in roles["obs"] if datasets[name].ndim < 4]
+    if sensors != roles["obs"] and "obs" not in options.columns:
+        options.doubt(f"its observations {roles['obs']} include images; to leave those out", {"obs": sensors})
+    wanted = {*sum(roles.values(), []), *(f"next_{name}" for name in roles["obs"])} - {*roles.get("ignore", [])}
+    arrays = loaded(datasets, (name for name in datasets if name in wanted))
+    steps = len(arrays[roles["action"][0]])
+    for name, x in list(arrays.items()):
+        if not x.ndim or name == "truncated":  # d3rlpy has one flag an episode; ManiSkill goes on past its time limit
+            arrays[name] = (np.arange(steps) == steps - 1) & (x.ravel() != 0)
+        elif name in roles["obs"] and len(x) == steps + 1:
+            arrays |= {name: x[:-1], f"next_{name}": x[1:]}
+    paths = [name.partition("/")[2] for name in roles["obs"] for _ in arrays[name][:1].flat]
+    about = {"layout": "apart", "obs_keys_by_feature": paths * all(paths)}
+    return Chunk(arrays | {"episode_index": np.full(steps, index)}, partial(row_in, source), about)
 
 
-def from_imitation(arrays: dict[str, Any]) -> dict[str, Any]:
+def whole(arrays: dict, path: Path, options: Options) -> Chunk:
+    require(not np.any(arrays.get("discrete_action")) or options.action_units == "discrete", DISCRETE)
+    about = {re.sub("action_(?=low|high)", "", x): arrays.pop(x).tolist() for x in ABOUT.split() if x in arrays}
+    if str(arrays.get("env")).startswith("{"):  # else it is a column of streams
+        about["env"] = str(arrays.pop("env"))
+    if {"episode_returns", "next_observations", "timeouts"} <= arrays.keys():
+        about |= {"episode_returns": arrays["episode_returns"], "is_clean": path}  # no other file shares its table
+    if {"indices", "rews", "terminal"} <= arrays.keys():
+        arrays = from_imitation(arrays)
+    arrays = {name: x for name, x in arrays.items() if x.ndim}
+    roles = assign(tuple(arrays), options)
+    obs, action, reward = (arrays[roles[role][0]] for role in ("obs", "action", "reward"))
+    if obs.ndim > 2 and reward.shape[1:2] == action.shape[1:2] > (1,):
+        arrays, about["layout"] = unstacked(arrays, roles, options), "stacked"
+    return Chunk(arrays, partial(row_in, path), about)
+
+
+def unstacked(arrays: dict, roles: dict, options: Options) -> dict:
+    """From [episodes, steps, ...] to a row for each step. A vector env's recorder has the steps first."""
+    axes = options.columns.get("axes")
+    arrays = {name: x.swapaxes(0, 1) if x.ndim > 1 and axes == "steps first" else x for name, x in arrays.items()}
+    obs, (episodes, steps) = arrays[roles["obs"][0]], arrays[roles["reward"][0]].shape[:2]
+    if not axes and episodes > 1 and obs.shape[1] == steps:
+        across, along = (np.nanmean(abs(np.diff(np.float64(obs[:64, :64]), axis=axis))) for axis in (0, 1))
+        if across < along:
+            problem = f"its arrays are shaped [{episodes}, {steps}, ...], and seem to have the steps first"
+            options.doubt(problem, {"axes": "steps first"}, {"axes": "episodes first"})
+    for name in roles["obs"] * (obs.shape[1] == steps + 1):
+        arrays |= {name: arrays[name][:, :-1], f"next_{name}": arrays[name][:, 1:]}
+    arrays["episode_index"] = np.arange(episodes)
+    return {name: x.repeat(steps) if x.ndim == 1 else x.reshape(-1, *x.shape[2:]) for name, x in arrays.items()}
+
+
+def from_imitation(arrays: dict) -> dict:
     """The imitation library stores T + 1 observations for an episode of T steps."""
-    obs, ends = arrays["obs"], np.append(arrays["indices"], len(arrays["rews"]))
-    lasts, steps = ends + np.arange(len(ends)), np.arange(1, ends[-1] + 1)
-    # Its `terminal` only says that the episode is whole, by either kind of end.
-    flags = {"done": np.isin(steps, ends[arrays["terminal"] != 0]), "episode": np.searchsorted(ends, steps)}
-    pairs = {"obs": np.delete(obs, lasts, 0), "next_obs": np.delete(obs, [0, *lasts[:-1] + 1], 0)}
-    return {"action": arrays["acts"], "reward": arrays["rews"], **pairs, **flags}
+    ends, steps = np.append(arrays["indices"], len(arrays["rews"])), np.arange(len(arrays["rews"]))
+    episodes = np.searchsorted(ends, steps + 1)
+    done = np.isin(steps + 1, ends[arrays["terminal"] != 0])  # it only says that the episode is whole, by either end
+    pairs = {"obs": arrays["obs"][steps + episodes], "next_obs": arrays["obs"][steps + episodes + 1]}
+    return pairs | {"action": arrays["acts"], "reward": arrays["rews"], "done": done, "episode": episodes}

@@ -4,12 +4,11 @@ import base64
 import io
 import pickle
 import re
-from importlib import import_module
 from typing import Any
 
 import numpy as np
 
-from ..errors import explained, require, require_size
+from ..errors import explained, extra, require, require_size
 
 
 class Inert:
@@ -35,10 +34,8 @@ def unpacked(value: Any) -> Any:
         return [unpacked(row) for row in value]
     if not isinstance(value, str | bytes) or value[:4] not in ("BCJN", b"BCJN"):  # LZ4's first bytes
         return value
-    with explained(ImportError, "packed columns need pip install lz4"):
-        lz4 = import_module("lz4.frame")
-    with explained(Exception, "a packed array"):
-        frame = base64.b64decode(value)
+    with explained(Exception, "holds a packed array"):
+        lz4, frame = extra("lz4.frame"), base64.b64decode(value)
         require_size(lz4.get_frame_info(frame)["content_size"] or 255 * len(frame))  # LZ4 packs at most 255 to 1
         return array_of(ArrayUnpickler(io.BytesIO(lz4.decompress(frame))).load())
 
