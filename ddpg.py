@@ -44,6 +44,7 @@ from functools import partial
 from importlib import import_module
 from itertools import pairwise
 from pathlib import Path
+from statistics import fmean
 from time import perf_counter
 from typing import Annotated, Any, Literal, NamedTuple
 
@@ -188,9 +189,12 @@ class Agent(nn.Module):
             self.critics.parameters(), args.critic_lr, weight_decay=args.weight_decay, fused=True
         )
 
-    def replay(self, buffer: "ReplayBuffer", update_actor: bool) -> dict[str, Tensor]:
+    def replay(self, buffer: "ReplayBuffer", update_actor: bool) -> dict:
         """Draws a batch of past transitions, and learns from it. Returns the metrics."""
         rows, batch = buffer.sample()
+        if self.args.scale_rewards:  # what observe took for a glitch counts as 0, until the unit has caught up with it
+            is_usual = batch.reward.abs() < 1000 * self.reward_unit
+            batch = batch._replace(reward=batch.reward.where(is_usual, 0))
         metrics, td_error = self.update(batch, update_actor)
         if self.args.prioritized:
             buffer.set_priorities(rows, td_error)
@@ -233,9 +237,13 @@ class Agent(nn.Module):
         """Moves the running statistics, which free the networks of the env's units. At weight 0, they stand still."""
         share = self.normalize.observe(obs, weight)  # how much these rows count, among all so far
         if self.args.scale_rewards:  # Deviation: the rewards' root mean square, unlike the returns' spread in [7]
-            mean_square = self.reward_unit.square().lerp(reward.double().square().mean(), share)
-            floor = weight * reward.abs().max() / 5  # as in [7], or a first reward after many zeros is enormous
-            self.reward_unit.copy_(torch.maximum(mean_square.sqrt(), floor).clamp(min=1e-30))
+            unit = self.reward_unit
+            size = reward.double().abs()
+            # 20,000 units may be a simulator's glitch, so they only triple the unit. After only zeros, it is 1e-30.
+            size = size.where((size < 20_000 * unit) | (unit <= 1e-30), 15 * unit)
+            mean_square = unit.square().lerp(size.square().mean(), share)
+            floor = weight * size.max() / 5  # as in [7], or a first reward after many zeros is enormous
+            unit.copy_(torch.maximum(mean_square.sqrt(), floor).clamp(min=1e-30))
 
     @torch.no_grad()
     def act(self, obs: Tensor, noise: Tensor) -> Tensor:  # mu(s) plus the noise: [N, O], [N, A] -> [N, A]
@@ -272,9 +280,9 @@ def learn(args: Args, envs: gym.vector.VectorEnv, agent: Agent, buffer: "ReplayB
 
     noise = torch.zeros(args.num_envs, np.size(agent.spaces["low"]), device=buffer.device)  # [N, A]
     ou_theta = {"ou": 0.15, "gaussian": 1.0}[args.noise]  # how quickly the noise forgets its last value
-    returns, lengths = np.zeros(args.num_envs), np.zeros(args.num_envs)  # of the episodes under way
+    returns, lengths = np.zeros((2, args.num_envs))  # of the episodes under way
     updates = run.result.setdefault("updates", 0)  # a checkpoint holds run.result, but not these local variables
-    metrics: dict[str, Tensor] = {}
+    metrics: dict = {}
 
     env_obs, infos = envs.reset(seed=mixed_seed(args.seed, run.steps))  # infos[n] is the info of env n
     while not run.is_over():
@@ -324,8 +332,12 @@ def learn(args: Args, envs: gym.vector.VectorEnv, agent: Agent, buffer: "ReplayB
             agent.eval()
 
         if is_due(run, 100):
-            run.log(metrics | {"charts/learning_rate": lr_factor * args.critic_lr, "charts/noise_scale": noise_scale})
-            run.log({"charts/SPS": run.steps / run.train_seconds()})
+            metrics |= {
+                "charts/learning_rate": lr_factor * args.critic_lr,
+                "charts/noise_scale": noise_scale,
+                "charts/SPS": run.steps / run.train_seconds(),
+            }
+            run.log(metrics)
         if is_due(run, args.eval_every):
             run.evaluate()
         run.save_if_due()
@@ -362,10 +374,10 @@ def mlp(in_size: int, widths: tuple[int, ...], out_size: int, layer_norm: bool =
         if layer_norm:
             layers.append(nn.LayerNorm(after))
         layers.append(nn.ReLU(inplace=True))
-    layers.append(nn.Linear(widths[-1], out_size))
-    for parameter in layers[-1].parameters():  # outputs start near 0, where tanh still has a gradient ([1], Section 7)
+    last = nn.Linear(widths[-1], out_size)
+    for parameter in last.parameters():  # outputs start near 0, where tanh still has a gradient ([1], Section 7)
         nn.init.uniform_(parameter, -3e-3, 3e-3)
-    return layers
+    return layers.append(last)
 
 
 def is_due(run: "Run", interval: int) -> bool:
@@ -407,7 +419,7 @@ class ReplayBuffer:
                 "continues": torch.zeros(rows, dtype=torch.bool),
                 "priority": torch.zeros(math.ceil(rows / BLOCK) * BLOCK),
             }
-            self.mid_episode = torch.zeros(args.num_envs, dtype=torch.bool)  # a resume starts new episodes
+            self.mid_episode = torch.tensor(False)  # a resume starts new episodes
             self.max_priority = torch.ones(())  # a new row's, so that it is soon seen
             self.size = torch.tensor(0)  # tensors, as --compile would take a Python number for a constant
             self.beta = torch.ones(())
@@ -485,14 +497,17 @@ class Normalizer(nn.Module):
     def __init__(self, size: int, enabled: bool) -> None:
         super().__init__()
         self.enabled = enabled
-        self.count = nn.Buffer(torch.zeros((), dtype=torch.float64))
-        self.mean = nn.Buffer(torch.zeros(size, dtype=torch.float64))
-        self.var = nn.Buffer(torch.ones(size, dtype=torch.float64))
-        self.std = nn.Buffer(torch.ones(size, dtype=torch.float64))
+        self.count = nn.Buffer(torch.zeros(()))
+        self.mean = nn.Buffer(torch.zeros(size))
+        self.var = nn.Buffer(torch.ones(size))
+        self.std = nn.Buffer(torch.ones(size))
+        self.double()
 
-    def observe(self, x: Tensor, weight: float | Tensor = 1.0) -> Tensor:
+    def observe(self, x: Tensor, weight: Tensor) -> Tensor:
         """Pools the rows [B, size] with the earlier ones, each counted `weight` times. Returns their share of all."""
-        var, mean = torch.var_mean(x.double(), dim=0, correction=0)
+        # Deviation: or one glitch of a simulator would ruin the statistics for good. What recurs widens the reach.
+        reach = torch.where(self.count > 0, 100 * self.std, math.inf)
+        var, mean = torch.var_mean(x.clamp(self.mean - reach, self.mean + reach), dim=0, correction=0)
         self.count.add_(weight * len(x))
         share = weight * len(x) / self.count.clamp(min=1e-30)
         self.var.lerp_(var + (1 - share) * (mean - self.mean).square(), share)  # a.lerp_(b, t) is a += t * (b - a)
@@ -503,8 +518,8 @@ class Normalizer(nn.Module):
         self.std.copy_(torch.where(std > 2.5e-7 * size, std, size.clamp(min=1)))
         return share
 
-    def forward(self, x: Tensor, limit: float = 10) -> Tensor:  # clipped, as what was steady so far may yet jump
-        return ((x - self.mean) / self.std).float().clamp(-limit, limit) if self.enabled else x
+    def forward(self, x: Tensor) -> Tensor:  # clipped, as what was steady so far may yet jump
+        return ((x - self.mean) / self.std).float().clamp(-10, 10) if self.enabled else x
 
     def as_batch(self, obs: Any) -> Tensor:  # a user's observations [B, size] or [size] -> a tensor [B, size]
         rows = np.array(obs, np.float32, ndmin=2)
@@ -536,11 +551,10 @@ class ActionScale(nn.Module):
 def make_env(args: Args, **options: Any) -> "FlatEnv":
     if ":" in args.env_id and os.getcwd() not in sys.path:  # module:Id may name a file in the current folder
         sys.path.append(os.getcwd())
-    require(args.env_kwargs.lstrip().startswith("{"), "--env-kwargs must be a JSON object")
     try:
         options = {"max_episode_steps": args.max_episode_steps} | json.loads(args.env_kwargs) | options
         env = gym.make(args.env_id, **options)
-    except (gym.error.Error, ModuleNotFoundError, json.JSONDecodeError) as error:
+    except (gym.error.Error, ModuleNotFoundError, json.JSONDecodeError, TypeError) as error:
         raise BadInput(f"check --env-id (Id, or module:Id) and --env-kwargs (a JSON object): {error}") from error
     if args.frame_skip > 1:
         env = gym.wrappers.RepeatAction(env, args.frame_skip)
@@ -560,13 +574,13 @@ class FlatEnv(gym.Wrapper):
         self.observation_space = gym.spaces.Box(-np.inf, np.inf, (size,))
         self.first_rows: list = []
 
-    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, dict]:
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple:
         if seed is not None:  # an env may draw from the global generators, of which each worker has a copy
             seed_all(seed)
         obs, info = self.env.reset(seed=seed)
         return self.observe(obs), info
 
-    def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict]:
+    def step(self, action: Any) -> tuple:
         obs, reward, terminated, truncated, info = self.env.step(action)
         return self.observe(obs), np.asarray(reward, float).item(), bool(terminated), bool(truncated), info
 
@@ -640,7 +654,7 @@ def keep_infos_apart(infos: dict, info: dict, n: int) -> dict:
     return infos
 
 
-def evaluate(agent: Agent, args: Args, video: Any = None) -> dict[str, float]:
+def evaluate(agent: Agent, args: Args, video: Any = None) -> dict:
     """Plays greedy episodes on an env of its own, and returns their mean figures. Episode i has the seed 1000 + i."""
     episodes = []
     with reproducible(1000, args.threads), make_eval_env(args, agent.spaces, video) as env:
@@ -656,7 +670,7 @@ def evaluate(agent: Agent, args: Args, video: Any = None) -> dict[str, float]:
             if not ended:
                 say(f"warning: the env has no time limit, so evaluation was cut at {steps:,} steps of one episode")
                 break
-    return {name: float(np.mean([episode[name] for episode in episodes])) for name in episodes[0]}
+    return {name: fmean(episode[name] for episode in episodes) for name in episodes[0]}
 
 
 def make_eval_env(args: Args, spaces: dict, video: Any) -> Any:

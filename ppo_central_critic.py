@@ -314,6 +314,7 @@ class Agent(nn.Module):
         # At a time limit and at the rollout's end none were, so their policies' samples stand in, as in [5], Eq. 6.
         next_value = self.value(i, rows.next_obs, next_views).view_as(rollout.reward)
         next_value[:-1] = torch.where(rollout.truncated[:-1], next_value[:-1], value[1:])
+        rollout = rollout._replace(reward=learner.return_stats.clip_outliers(rows.reward).view_as(value))
         advantage = gae(rollout, value, next_value, self.args.gamma, self.args.gae_lambda)[rollout.acted]  # [B]
         (step,) = torch.where(rows.acted)
         obs, action, start = self.own_view(i, rows.obs[step]), rows.action[step], self.starts[i].expand_as(step)
@@ -381,7 +382,7 @@ def learn(args: Args, envs: list["TeamEnv"], agent: Agent, run: "Run") -> None:
         # Learn.
         seed_torch(args.seed, run.steps, iteration)
         lr_factor = {"none": 1.0, "linear": 1 - iteration * rollout_size / run.budget}[args.anneal_lr]
-        scale_rates(lr_factor, *(learner.optimizer for learner in agent.learners))
+        scale_rates(lr_factor, agent.learners)
         metrics, explained = agent.learn([rollout_of(i, steps, sampled) for i in range(len(actions))], lr_factor)
         require_finite(loss=float(sum(metrics.values())))
         iteration += 1
@@ -398,8 +399,8 @@ def learn(args: Args, envs: list["TeamEnv"], agent: Agent, run: "Run") -> None:
         if len(team_returns) == args.num_envs:
             run.result["fair_return"] = fmean(map(fmean, team_returns.values()))
             team_returns.clear()
-        run.log(metrics | {"charts/learning_rate": lr_factor * args.learning_rate})
-        run.log({"charts/SPS": run.steps / run.train_seconds()})
+        rate = lr_factor * args.learning_rate
+        run.log(metrics | {"charts/learning_rate": rate, "charts/SPS": run.steps / run.train_seconds()})
         if iteration % args.eval_every == 0:
             run.evaluate()
         run.save_if_due()
@@ -461,9 +462,9 @@ def as_arrays(answers: dict, obs: dict) -> dict:  # by name; one observation [O]
     return {name: x.cpu().numpy()[0] if np.ndim(obs[name]) == 1 else x.cpu().numpy() for name, x in answers.items()}
 
 
-def scale_rates(factor: float, *optimizers: torch.optim.Optimizer) -> None:
-    for optimizer in optimizers:
-        for group in optimizer.param_groups:
+def scale_rates(factor: float, learners: Any) -> None:
+    for learner in learners:
+        for group in learner.optimizer.param_groups:
             group["lr"] = factor * group.setdefault("initial_lr", group["lr"])
 
 
@@ -491,7 +492,7 @@ def mean_by_name(names: list[str], returns: list) -> dict[str, float]:  # over e
     return dict(zip(names, np.mean(returns, axis=0).tolist(), strict=True))
 
 
-def by_agent(tag: str, figures: dict[str, float]) -> dict[str, float]:
+def by_agent(tag: str, figures: dict) -> dict:
     return {f"agents/{name}/{tag}": x for name, x in figures.items()}
 
 
@@ -553,8 +554,7 @@ class Gaussian(nn.Module):
 
     def __init__(self, space: dict) -> None:
         super().__init__()
-        low = torch.tensor(np.array(space["low"], space["dtype"]))
-        high = torch.tensor(np.array(space["high"], space["dtype"]))
+        low, high = torch.tensor(np.array([space["low"], space["high"]], space["dtype"]))
         bounded = torch.max(low.abs(), high.abs()) < 1e9  # some envs write 3.4e38 for infinity
         center = torch.where(bounded, (high + low) / 2, torch.zeros_like(low).clamp(low, high))
         radius = torch.where(bounded & (high > low), (high - low) / 2, 1)
@@ -590,14 +590,23 @@ class Normalizer(nn.Module):
     def __init__(self, size: int, enabled: bool) -> None:
         super().__init__()
         self.enabled = enabled
-        self.count = nn.Buffer(torch.zeros((), dtype=torch.float64))
-        self.mean = nn.Buffer(torch.zeros(size, dtype=torch.float64))
-        self.var = nn.Buffer(torch.ones(size, dtype=torch.float64))
-        self.std = nn.Buffer(torch.ones(size, dtype=torch.float64))
+        self.count = nn.Buffer(torch.zeros(()))
+        self.mean = nn.Buffer(torch.zeros(size))
+        self.var = nn.Buffer(torch.ones(size))
+        self.std = nn.Buffer(torch.ones(size))
+        self.double()
 
-    def observe(self, x: Tensor, weight: float | Tensor = 1.0) -> Tensor:
-        """Pools the rows [B, size] with the earlier ones, each counted `weight` times. Returns their share of all."""
-        var, mean = torch.var_mean(x.double(), dim=0, correction=0)
+    def clip_outliers(self, x: Tensor) -> Tensor:  # [B, size], or [B] if the size is 1
+        """Deviation: or one glitch of a simulator would ruin the statistics for good. What recurs widens the reach."""
+        if not self.enabled:
+            return x
+        center = x.median(dim=0).values
+        reach = 100 * (x - center).abs().quantile(0.75, dim=0).maximum(self.std)
+        return x.clamp(center - reach, center + reach).float()
+
+    def observe(self, x: Tensor, weight: float = 1.0) -> None:
+        """Pools the rows [B, size] with the earlier ones, each counted `weight` times."""
+        var, mean = torch.var_mean(self.clip_outliers(x).double(), dim=0, correction=0)
         self.count.add_(weight * len(x))
         share = weight * len(x) / self.count.clamp(min=1e-30)
         self.var.lerp_(var + (1 - share) * (mean - self.mean).square(), share)  # a.lerp_(b, t) is a += t * (b - a)
@@ -606,7 +615,6 @@ class Normalizer(nn.Module):
         # The test is relative: a fixed epsilon would hide features that come in small units.
         std, size = self.var.sqrt(), self.mean.abs()
         self.std.copy_(torch.where(std > 2.5e-7 * size, std, size.clamp(min=1)))
-        return share
 
     def forward(self, x: Tensor, limit: float = 10) -> Tensor:  # clipped, as what was steady so far may yet jump
         return ((x - self.mean) / self.std).float().clamp(-limit, limit) if self.enabled else x
@@ -644,12 +652,12 @@ class TwoStepGame:
     def action_space(self, name: str) -> gym.Space:
         return self.ACTIONS
 
-    def reset(self, seed: int | None = None, options: Any = None) -> tuple[dict, ...]:
+    def reset(self, seed: int | None = None, options: Any = None) -> tuple:
         self.agents = list(self.possible_agents)
         self.position = self.START
         return self.observe(), {name: {} for name in self.agents}
 
-    def step(self, actions: dict[str, int]) -> tuple[dict, ...]:
+    def step(self, actions: dict) -> tuple:
         reward = self.TEAM_REWARD[self.position][actions["agent_0"]][actions["agent_1"]] / 2
         terminated = self.position != self.START
         if terminated:
@@ -660,7 +668,7 @@ class TwoStepGame:
         terminations = dict.fromkeys(actions, terminated)
         return self.observe(), rewards, terminations, dict.fromkeys(actions, False), {name: {} for name in actions}
 
-    def observe(self) -> dict[str, int]:
+    def observe(self) -> dict:
         return {"agent_0": self.position, "agent_1": self.position + 3}
 
 
@@ -806,7 +814,7 @@ def evaluate(agent: Agent, args: Args, video: Any = None) -> dict:
             if team.live:
                 say(f"warning: the env has no time limit, so evaluation was cut at {max_steps:,} steps of one episode")
                 break
-    figures = {name: float(np.mean([episode[name] for episode in episodes])) for name in episodes[0]}
+    figures = {name: fmean(episode[name] for episode in episodes) for name in episodes[0]}
     return figures | {"agent_returns": mean_by_name(agent.names, agent_returns)}
 
 

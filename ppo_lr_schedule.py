@@ -38,6 +38,7 @@ from functools import partial
 from importlib import import_module
 from itertools import pairwise
 from pathlib import Path
+from statistics import fmean
 from time import perf_counter
 from typing import Annotated, Any, Literal, NamedTuple
 
@@ -241,6 +242,7 @@ class Agent(nn.Module):
             critic_output = self.critic(obs).squeeze(-1)
             value = self.return_stats.inverse(critic_output)
             next_value = self.value(rollout.next_obs.flatten(0, 1))
+        rollout = rollout._replace(reward=self.return_stats.clip_outliers(rollout.reward.flatten()).view(shape))
         advantage = gae(rollout, value.view(shape), next_value.view(shape), args.gamma, args.gae_lambda).flatten()
         returns = value + advantage
         self.return_stats.observe(returns[:, None])
@@ -312,7 +314,7 @@ def learn(args: Args, envs: gym.vector.VectorEnv, agent: Agent, schedule: lr_sch
     iteration = run.result.setdefault("iterations", 0)  # a checkpoint holds run.result, but not these local variables
     run.steps = iteration * rollout_size  # a rollout that an error broke off is played again, whole
     wind_forward(schedule, iteration)
-    returns, lengths = np.zeros(args.num_envs), np.zeros(args.num_envs)  # of the episodes under way
+    returns, lengths = np.zeros((2, args.num_envs))  # of the episodes under way
 
     obs, infos = envs.reset(seed=mixed_seed(args.seed, run.steps))  # infos[n] is the info of env n
     while not run.is_over():
@@ -334,7 +336,7 @@ def learn(args: Args, envs: gym.vector.VectorEnv, agent: Agent, schedule: lr_sch
             obs = next_obs
             ended = terminated | truncated
             if ended.any():
-                episodes += list(zip(returns[ended], lengths[ended], strict=True))
+                episodes += zip(returns[ended], lengths[ended], strict=True)
                 returns[ended] = lengths[ended] = 0
                 obs, _ = envs.reset(options={"reset_mask": ended})
         rollout = Rollout(*(stacked(column, device) for column in zip(*steps, strict=True)))
@@ -474,8 +476,7 @@ class Gaussian(nn.Module):
 
     def __init__(self, space: dict) -> None:
         super().__init__()
-        low = torch.tensor(np.array(space["low"], space["dtype"]))
-        high = torch.tensor(np.array(space["high"], space["dtype"]))
+        low, high = torch.tensor(np.array([space["low"], space["high"]], space["dtype"]))
         bounded = torch.max(low.abs(), high.abs()) < 1e9  # some envs write 3.4e38 for infinity
         center = torch.where(bounded, (high + low) / 2, torch.zeros_like(low).clamp(low, high))
         radius = torch.where(bounded & (high > low), (high - low) / 2, 1)
@@ -508,14 +509,23 @@ class Normalizer(nn.Module):
     def __init__(self, size: int, enabled: bool) -> None:
         super().__init__()
         self.enabled = enabled
-        self.count = nn.Buffer(torch.zeros((), dtype=torch.float64))
-        self.mean = nn.Buffer(torch.zeros(size, dtype=torch.float64))
-        self.var = nn.Buffer(torch.ones(size, dtype=torch.float64))
-        self.std = nn.Buffer(torch.ones(size, dtype=torch.float64))
+        self.count = nn.Buffer(torch.zeros(()))
+        self.mean = nn.Buffer(torch.zeros(size))
+        self.var = nn.Buffer(torch.ones(size))
+        self.std = nn.Buffer(torch.ones(size))
+        self.double()
 
-    def observe(self, x: Tensor, weight: float | Tensor = 1.0) -> Tensor:
-        """Pools the rows [B, size] with the earlier ones, each counted `weight` times. Returns their share of all."""
-        var, mean = torch.var_mean(x.double(), dim=0, correction=0)
+    def clip_outliers(self, x: Tensor) -> Tensor:  # [B, size], or [B] if the size is 1
+        """Deviation: or one glitch of a simulator would ruin the statistics for good. What recurs widens the reach."""
+        if not self.enabled:
+            return x
+        center = x.median(dim=0).values
+        reach = 100 * (x - center).abs().quantile(0.75, dim=0).maximum(self.std)
+        return x.clamp(center - reach, center + reach).float()
+
+    def observe(self, x: Tensor, weight: float = 1.0) -> None:
+        """Pools the rows [B, size] with the earlier ones, each counted `weight` times."""
+        var, mean = torch.var_mean(self.clip_outliers(x).double(), dim=0, correction=0)
         self.count.add_(weight * len(x))
         share = weight * len(x) / self.count.clamp(min=1e-30)
         self.var.lerp_(var + (1 - share) * (mean - self.mean).square(), share)  # a.lerp_(b, t) is a += t * (b - a)
@@ -524,7 +534,6 @@ class Normalizer(nn.Module):
         # The test is relative: a fixed epsilon would hide features that come in small units.
         std, size = self.var.sqrt(), self.mean.abs()
         self.std.copy_(torch.where(std > 2.5e-7 * size, std, size.clamp(min=1)))
-        return share
 
     def forward(self, x: Tensor, limit: float = 10) -> Tensor:  # clipped, as what was steady so far may yet jump
         return ((x - self.mean) / self.std).float().clamp(-limit, limit) if self.enabled else x
@@ -544,10 +553,9 @@ class Normalizer(nn.Module):
 def make_env(args: Args, **options: Any) -> "FlatEnv":
     if ":" in args.env_id and os.getcwd() not in sys.path:  # module:Id may name a file in the current folder
         sys.path.append(os.getcwd())
-    require(args.env_kwargs.lstrip().startswith("{"), "--env-kwargs must be a JSON object")
     try:
         env = gym.make(args.env_id, **json.loads(args.env_kwargs) | options)
-    except (gym.error.Error, ModuleNotFoundError, json.JSONDecodeError) as error:
+    except (gym.error.Error, ModuleNotFoundError, json.JSONDecodeError, TypeError) as error:
         raise BadInput(f"check --env-id (Id, or module:Id) and --env-kwargs (a JSON object): {error}") from error
     # Your wrappers go here. Training and evaluation each get new ones, so they must learn nothing from what they see.
     return FlatEnv(env)
@@ -565,13 +573,13 @@ class FlatEnv(gym.Wrapper):
         self.observation_space = gym.spaces.Box(-np.inf, np.inf, (size,))
         self.first_rows: list = []
 
-    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, dict]:
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple:
         if seed is not None:  # an env may draw from the global generators, of which each worker has a copy
             seed_all(seed)
         obs, info = self.env.reset(seed=seed)
         return self.observe(obs), info
 
-    def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict]:
+    def step(self, action: Any) -> tuple:
         obs, reward, terminated, truncated, info = self.env.step(action)
         return self.observe(obs), np.asarray(reward, float).item(), bool(terminated), bool(truncated), info
 
@@ -647,7 +655,7 @@ def keep_infos_apart(infos: dict, info: dict, n: int) -> dict:
     return infos
 
 
-def evaluate(agent: Agent, args: Args, video: Any = None) -> dict[str, float]:
+def evaluate(agent: Agent, args: Args, video: Any = None) -> dict:
     """Plays episodes on an env of its own, and returns their mean figures. Episode i has the seed 1000 + i."""
     episodes = []
     with reproducible(1000, args.threads), make_eval_env(args, agent.spaces, video) as env:
@@ -663,7 +671,7 @@ def evaluate(agent: Agent, args: Args, video: Any = None) -> dict[str, float]:
             if not ended:
                 say(f"warning: the env has no time limit, so evaluation was cut at {steps:,} steps of one episode")
                 break
-    return {name: float(np.mean([episode[name] for episode in episodes])) for name in episodes[0]}
+    return {name: fmean(episode[name] for episode in episodes) for name in episodes[0]}
 
 
 def make_eval_env(args: Args, spaces: dict, video: Any) -> Any:

@@ -96,7 +96,7 @@ TRIALS = {
         "",
         reaches(450 * 1e-6, env_id="SmallCartPole-v0", eval_every=1, total_timesteps=30_000),
     ),
-    "fade": Trial("ppo_lr_schedule", "(raw_obs, weight=lr_factor)", "(raw_obs)", keeps_its_return),
+    "still-statistics": Trial("ppo_lr_schedule", "(raw_obs, weight=lr_factor)", "(raw_obs)", keeps_its_return),
 }
 
 

@@ -1,4 +1,4 @@
-"""The statistics of observations. The PPOs have copies of DDPG's running ones, and CQL fits its own once."""
+"""The statistics of observations. DDPG and the PPOs, which have the same text, keep running ones. CQL fits once."""
 
 import numpy as np
 import pytest
@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 import cql
 import ddpg
+import ppo_lr_schedule as ppo
 from helpers import close, each
 
 
@@ -21,15 +22,16 @@ def fitted(script, batches):  # [batches, B, size]
     return normalizer
 
 
+@each((ddpg, ppo))
 @given(st.lists(st.lists(st.integers(-9, 9), min_size=1, max_size=5), min_size=1, max_size=5))
-def test_batches_are_pooled(batches):
-    normalizer, everything = ddpg.Normalizer(1, True), 1e6 + np.concatenate(batches)
+def test_batches_are_pooled(script, batches):
+    normalizer, everything = script.Normalizer(1, True), 1e6 + np.concatenate(batches)
     for batch in batches:
-        normalizer.observe(1e6 + torch.tensor(batch)[:, None])
+        normalizer.observe(1e6 + torch.tensor(batch)[:, None], weight=1.0)
     close([normalizer.mean.item(), normalizer.var.item()], [everything.mean(), everything.var()])
 
 
-@each((ddpg, cql))
+@each((ddpg, ppo, cql))
 @pytest.mark.parametrize("last_bit", [0, 1])
 def test_a_small_change_to_a_constant_feature_stays_small(script, last_bit):
     constants = np.float32([9.81, 0.3, -2.0, 101_325.0])
@@ -38,7 +40,7 @@ def test_a_small_change_to_a_constant_feature_stays_small(script, last_bit):
     close(normalizer(torch.tensor(1.001 * constants)), [0.001, 0.0003, -0.001, 0.001], 1e-6)
 
 
-@each((ddpg, cql))
+@each((ddpg, ppo, cql))
 @pytest.mark.parametrize(("center", "spread"), [(0, 1e-8), (1e-8, 1e-9), (1e6, 1)])
 def test_a_feature_that_truly_varies_counts_in_any_unit(script, center, spread):
     rows = torch.tensor([[center - spread], [center + spread]])

@@ -16,10 +16,9 @@ MARK = "\n# ---- Runs"
 PPOS = "ppo_central_critic ppo_lr_schedule"
 COPIES = {
     f"ddpg cql {PPOS}": "WithPresets Normalizer.as_batch flatten",
-    f"ddpg {PPOS}": "Normalizer.__init__ Normalizer.observe Normalizer.forward to_float32 make_eval_env",
+    f"ddpg {PPOS}": "Normalizer.__init__ to_float32 make_eval_env",
     "ddpg cql ppo_lr_schedule": "require_fit",
-    "ddpg cql ppo_central_critic": "scale_rates",
-    "ddpg cql": "ActionScale soft_update describe_actions",
+    "ddpg cql": "ActionScale scale_rates soft_update describe_actions",
     "ddpg ppo_lr_schedule": "FlatEnv open_envs make_nth_env keep_infos_apart",
     "cql ppo_central_critic": "describe_obs",
     PPOS: "gae minibatches standardized linear describe_actions Normalizer Categorical.logits "
