@@ -16,6 +16,8 @@ from weakref import WeakKeyDictionary
 import torch
 import torch._dynamo as dynamo
 from torch import Tensor, fx, nn
+from torch._C._dynamo.eval_frame import set_eval_frame
+from torch.compiler import is_dynamo_compiling
 
 OLDEST_TORCH = "2.11"
 VARIANTS = 8  # the graphs that one module's method may need, such as with and without the actor's step
@@ -30,6 +32,7 @@ DROPS_SCALAR_WRITES = torch.__version__ < "2.14.1"  # to a float64 scalar, silen
 LEAKS_NONE = torch.__version__ < "2.16"  # after a weight without a gradient, it reads every None from that weight
 ADAMS = {torch.optim.Adam, torch.optim.AdamW}
 BARE_LAYERS = {nn.Linear, nn.LayerNorm, nn.ReLU, nn.Tanh}  # most of an agent's modules; they hold no optimiser
+NO_GRAPH = object()
 serial_numbers = itertools.count()
 
 
@@ -63,18 +66,36 @@ def one_graph(function: Callable[..., Any], variants: int, on_cpu: bool) -> Call
             dynamo.utils._is_tensorify_enabled.cache_clear()
 
     def call(*inputs: Any, **options: Any) -> Any:
-        return function(*inputs, **options)
+        return function(*inputs, **options) if is_dynamo_compiling() else NO_GRAPH
 
     # torch counts graphs by code object, so with a new one, those of earlier runs do not count.
     call.__code__ = call.__code__.replace(co_name=f"{function.__name__}_{next(serial_numbers)}")
     options: Any = OPTIONS | {"cpp_wrapper": on_cpu}  # there, the code between the kernels becomes C++ too
-    return torch.compile(call, fullgraph=True, backend=build, options=options)
+    compiled = torch.compile(call, fullgraph=True, backend=build, options=options)
+
+    def run(*inputs: Any, **options: Any) -> Any:
+        """Setting up torch's compiler takes longer than a small graph does. So first try the graphs that exist."""
+        usual = set_eval_frame(False)  # a function now runs as a graph whose assumptions hold, or else as it is
+        try:
+            result = call(*inputs, **options)
+        finally:
+            set_eval_frame(usual)
+        if result is not NO_GRAPH:
+            return result
+        try:
+            result = compiled(*inputs, **options)
+        finally:
+            if LEAKS_NONE:
+                dynamo.variables.ConstantVariable.create(None).source = None
+        return function(*inputs, **options) if result is NO_GRAPH else result  # as under TORCH_COMPILE_DISABLE=1
+
+    return run
 
 
 def build(module: fx.GraphModule, inputs: Any, options: dict[str, Any]) -> Any:
     """torch's default compiler, after two operations are written out, so that it can fuse their parts with others."""
-    graph = module.graph
-    as_proxy = fx.proxy.GraphAppendingTracer(graph).proxy
+    graph: Any = module.graph
+    as_proxy: Any = fx.proxy.GraphAppendingTracer(graph).proxy
     for function, written_out in {nn.functional.linear: linear, torch._foreach_norm: norms}.items():
         for node in graph.find_nodes(op="call_function", target=function):
             with graph.inserting_before(node):
@@ -101,6 +122,8 @@ class CompiledMethod:
         self.is_new = True
 
     def __call__(self, *inputs: Any, **options: Any) -> Any:
+        if is_dynamo_compiling():  # another compiled method calls this one, which becomes part of its graph
+            return getattr(type(self.holder), self.name)(self.holder, *inputs, **options)
         if self.is_new:
             self.is_new = False
             for column in columns_of(self.holder, *inputs):  # so that another budget or dataset reuses the code
@@ -110,9 +133,6 @@ class CompiledMethod:
                 return self.graph(self.holder, *inputs, **options)
         except (dynamo.exc.TorchDynamoException, dynamo.exc.FailOnRecompileLimitHit) as failure:
             raise self.error(explanation(failure, self.name)) from failure
-        finally:
-            if LEAKS_NONE:
-                dynamo.variables.ConstantVariable.create(None).source = None
 
 
 def explanation(failure: Exception, name: str) -> str:
@@ -185,8 +205,8 @@ class TraceableAdam:
     def __init__(self) -> None:
         self.groups: list[dict[str, Any]] = []
         self.states: list[list[dict[str, Tensor]]] = []  # by group and weight
-        self.scheduled: list[Tensor] = []  # by group, [lr, beta1]: as Python numbers, each value would need a graph
-        self.last_scheduled: list[tuple[float, float]] = []
+        self.scheduled: list[Tensor] = []  # by group, [lr, *betas]: as Python numbers, each value would need a graph
+        self.last_scheduled: list[list[float]] = []
 
     @classmethod
     def of(cls, optimizer: Any) -> "TraceableAdam":
@@ -195,7 +215,7 @@ class TraceableAdam:
         stand_in = cls.known[optimizer]
         stand_in.groups = groups = optimizer.param_groups
         stand_in.states = [[state_of(x, group, optimizer) for x in group["params"]] for group in groups]
-        scheduled = [(float(group["lr"]), float(group["betas"][0])) for group in groups]
+        scheduled = [[float(x) for x in (group["lr"], *group["betas"])] for group in groups]
         if scheduled != stand_in.last_scheduled:
             device = groups[0]["params"][0].device
             stand_in.scheduled = [torch.tensor(x, dtype=torch.float64).to(device, non_blocking=True) for x in scheduled]
@@ -225,7 +245,8 @@ def state_of(x: Tensor, group: dict[str, Any], optimizer: Any) -> dict[str, Tens
 
 def adam_step(pairs: list[tuple[Any, dict[str, Tensor]]], group: dict[str, Any], scheduled: Tensor) -> None:
     """As torch's functional Adam, whose compiled form takes the powers of the betas anew for every weight's element."""
-    lr, beta1, beta2, decay = scheduled[0], scheduled[1], group["betas"][1], group["weight_decay"]
+    lr, beta1, beta2 = scheduled.unbind()
+    decay = group["weight_decay"]
     steps = torch.stack([state["step"].add_(1).to(scheduled) for _, state in pairs])
     step_size, correction = torch.stack([lr / (1 - beta1**steps), (1 - beta2**steps).rsqrt()]).float()
     for i, (x, state) in enumerate(pairs):

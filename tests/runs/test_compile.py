@@ -219,6 +219,36 @@ def test_a_weight_without_a_gradient_leaves_later_graphs_alone(backend):
     assert torch.compile(lambda x: (x + 1, None), backend="eager")(torch.zeros(())) == (1, None)
 
 
+def test_one_compiled_method_may_call_another(backend):
+    class Counting(Learner):
+        def count_up(self):
+            self.total.add_(1)
+
+    backend("eager")
+    learner = Counting(also=lambda self: self.count_up())
+    compile_methods(learner, "update", "count_up")
+    for method in (learner.update, learner.count_up) * 3:
+        method()
+    assert learner.total == 6
+
+
+def test_with_torchs_compiler_switched_off_the_plain_method_runs():
+    with torch.compiler.set_stance("force_eager"):
+        close(outcome(True), outcome(False), 1e-4)
+
+
+def test_a_graph_that_exists_runs_without_the_compiler(backend, monkeypatch):
+    def compile(*inputs, plain=torch.compile, **options):
+        compiled = plain(*inputs, **options)
+        return lambda *inputs: entered.append(1) or compiled(*inputs)
+
+    entered = []
+    backend("eager")
+    monkeypatch.setattr(torch, "compile", compile)
+    outcome(True)
+    assert len(entered) == counters["stats"]["unique_graphs"] == 1
+
+
 def test_the_modes_still_switch():
     class Frozen(nn.Dropout):
         def train(self, mode=True):
