@@ -1,5 +1,7 @@
 """Settles which units the actions are in and what their bounds are, and scales them to [-1, 1]."""
 
+from typing import Any
+
 import numpy as np
 from numpy import ndarray
 
@@ -10,37 +12,40 @@ from .table import Table, rows_with
 def units_and_bounds(tables: list, task: dict) -> dict:
     """The bounds are the task's, else a file's, else the data's own range. Integers may be discrete, so have none."""
     first, are_floats = tables[0], all(x.action.dtype.kind == "f" for x in tables)
-    sizes = (
-        (task["obs_size"], np.size(task["low"])) if "obs_size" in task else (first.obs.shape[1], first.action.shape[1])
-    )
+    size = np.size(task["low"]) if "obs_size" in task else first.action.shape[1]
+    sizes = task.get("obs_size", first.obs.shape[1]), size
     for table in tables:
         own = table.obs.shape[1], table.action.shape[1]
         problem = f"observations and actions have sizes {own}, but the env or the other data has {sizes}"
         table.refuse(own != sizes, problem if are_floats else f"{problem}, and {DISCRETE}")
-    given = next((x for x in (task, *(table.about for table in tables)) if "low" in x), None)
-    bounds = [np.ravel(given["low"]), np.ravel(given["high"])] if given else []
-    first.refuse(any(len(x) not in (1, sizes[1]) for x in bounds), f"each bound needs 1 number, or {sizes[1]}")
+    abouts = task, *(table.about for table in tables)
+    bounds: Any = next(([x["low"], x["high"]] for x in abouts if "low" in x), [])
+    first.refuse(any(np.size(x) not in (1, size) for x in bounds), f"each bound needs 1 number, or {size}")
+    bounds = [np.array(x) if np.size(x) > 1 else np.resize(x, size) for x in bounds]
 
+    units = common_units(tables, list(map(np.ravel, bounds)))
+    if not bounds and units == "normalized":
+        bounds = [-np.ones(size), np.ones(size)]
+    elif not bounds and (are_floats or units == "discrete"):
+        features = np.ma.masked_invalid(np.hstack([table.action.T for table in tables]).copy())
+        bounds = [np.array(x.tolist()) for x in (features.min(axis=1), features.max(axis=1))]
+    return {"action_units": units} | dict(zip(("action_low", "action_high"), bounds, strict=False))
+
+
+def common_units(tables: list, bounds: list) -> str:
+    """If only some tables' actions are normalised, this puts them into the env's units."""
     units = [units_of(table, bounds) for table in tables]
-    kind = units[0] if len(set(units)) == 1 else "auto"
-    if kind == "auto" and {"normalized", "unknown"} & set(units):
-        problem = "the sources' actions are in different units: give --env-id, or --action-low and --action-high"
-        first.refuse(not bounds or "unknown" in units, problem)
-        (low, high), kind = bounds, "env"
-        for table, own_units in zip(tables, units, strict=True):
-            if own_units == "normalized":
-                table.action = np.float32(low + (table.action.clip(-1, 1) + 1) / 2 * (high - low))
-    if not bounds and (are_floats or kind == "discrete"):
-        features = [x[np.isfinite(x)] for x in np.concatenate([table.action for table in tables]).T]
-        bounds = (
-            [-1.0, 1.0]
-            if kind == "normalized"
-            else [[side(x if len(x) else 0).item() for x in features] for side in (np.min, np.max)]
-        )
-    shape = np.shape(given["low"]) if given and np.ndim(given["low"]) > 1 else sizes[1]
-    return {"action_units": kind} | {
-        f"action_{side}": np.resize(x, shape) for side, x in zip(("low", "high"), bounds, strict=False)
-    }
+    if len(set(units)) == 1:
+        return units[0]
+    if not {"normalized", "unknown"} & set(units):
+        return "auto"
+    problem = "the sources' actions are in different units: give --env-id, or --action-low and --action-high"
+    tables[0].refuse(not bounds or "unknown" in units, problem)
+    low, high = bounds
+    for table, own in zip(tables, units, strict=True):
+        if own == "normalized":
+            table.action = np.float32(low + (table.action.clip(-1, 1) + 1) / 2 * (high - low))
+    return "env"
 
 
 def units_of(table: Table, bounds: list) -> str:
@@ -69,7 +74,7 @@ def scaled(action: ndarray, low: ndarray, high: ndarray) -> ndarray:
 
 def within_one(action: ndarray, units: str, low: ndarray, high: ndarray, may_ask: object) -> ndarray:
     """Scaled, and clipped to [-1, 1]. With may_ask, it refuses units that only the user can tell."""
-    action, bounds = np.float32(action), f"the bounds {low} to {high}"
+    action, bounds = action.astype(np.float32), f"the bounds {low} to {high}"
     largest = abs(action).max()
     fill_one = largest <= 1.001 and np.abs([low, high]).max() > 1.2 and (largest > 0.9 or (action < low).any())
     problem = (

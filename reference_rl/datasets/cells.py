@@ -62,6 +62,13 @@ def in_float32(x: ndarray, name: str) -> ndarray:
         return x.astype(np.float32, copy=False)
 
 
+def one_each(cells: Any) -> ndarray:
+    """[R], of objects if a cell holds several values."""
+    with suppress(ValueError):
+        return np.reshape(cells, len(cells))
+    return np.fromiter(cells, object)
+
+
 def is_empty(cells: ndarray) -> ndarray:
     return (cells != cells) | (cells == None if cells.dtype == object else False)  # noqa: E711 (cell by cell)
 

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 
-from .errors import explained, extra
+from .errors import extra
 from .table import Table, combined, last_of, some_of, steps_of
 
 HOUR, DAY = 3_600, 86_400  # seconds
@@ -61,7 +61,7 @@ def repair(table: Table) -> None:
 
 
 def doubt_several_plants(table: Table) -> None:
-    """A column may name plants if its values take turns, and each one's own rows tick evenly and more smoothly."""
+    """A column may name plants if its values take turns, and their own rows tick more evenly or move less."""
 
     def roughness(order: ndarray, pairs: ndarray) -> float:
         rows = some_of(np.flatnonzero(pairs[:-1]))
@@ -73,10 +73,13 @@ def doubt_several_plants(table: Table) -> None:
         if turns.mean() > 0.25 and 0 < plant.max() < len(table) / 3:
             by_plant, steps = steps_within(plant, table.order, table.order)
             is_calendar = usual(steps) % DAY == 0 and is_even(ticks)  # as a weekday is
-            if is_even(steps) and not is_calendar and roughness(by_plant, steps >= 0) < 0.7 * roughness(by_time, turns):
-                table.doubt(True, f"column {name} may tell plants apart; if so, or if not", {"stream": [name]}, [name])
-                table.stream = plant
-                return
+            if is_even(steps) and not is_calendar:
+                is_smoother = roughness(by_plant, steps >= 0) < 0.7 * roughness(by_time, turns)
+                problem = f"column {name} may tell plants apart; if so, or if not"
+                table.doubt(is_smoother or not is_even(ticks), problem, {"stream": [name]}, [name])
+                if is_smoother:
+                    table.stream = plant
+                    return
 
 
 def shares_time(table: Table, group: ndarray) -> ndarray:
@@ -120,14 +123,13 @@ def outages(table: Table, name: str, is_inner: ndarray) -> ndarray:
     """[R]: the rows after which this key jumps. is_inner marks those whose episode goes on."""
     time = table.keys[name]
     steps = steps_of(time) * is_inner
-    if longest := table.given.get("longest_step"):
-        with explained((TypeError, ValueError), 'in --columns, longest_step is a number, or a time such as "3 days"'):
-            return steps > (extra("pandas").Timedelta(longest).total_seconds() if isinstance(longest, str) else longest)
+    if "longest_step" in table.given:
+        return steps > table.given["longest_step"] * usual(steps)
     # A simulator's steps follow each other however long each took, and most take less than a second.
     is_marked = table.is_counted or "episode" in table.roles or table.flagged_ends.any()
     is_simulated = is_marked and time.min() > UNIX_TIME and middle(steps[is_inner]) < 1
     gaps, step = jumps(steps) & (not is_simulated), usual(steps)
     if not table.is_counted and step in (1, DAY) and gaps.sum() > 1 and len(np.unique(time // step % 7)) < 7:
         problem = f"column {name} skips the same days in each week; if a step spans them, or if they break the log"
-        table.doubt(gaps, problem, *({"longest_step": f"{x} days" if step == DAY else x} for x in (5, 1.5)))
+        table.doubt(gaps, problem, {"longest_step": 5}, {"longest_step": 1.5})
     return gaps

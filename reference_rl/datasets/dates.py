@@ -19,19 +19,23 @@ DATE = rf"\s*(\w+,? )?(\d+[-./ ]+\w+[-./ ]+\d\d|[A-Za-z]+\.? \d\d?,? \d\d\d\d|{T
 FORMATS = {"day first": "%d %m %Y", "month first": "%m %d %Y", "year first": "%Y %m %d"}
 
 
-def read_order(table: Table, others: dict) -> dict:
-    """Sets the table's keys, and returns the columns that are none."""
-    names = {plain(name): name for name in others}
-    order = [names[plain(name)] for name in table.roles.get("order", [])]
-    order += [name for name in others if name not in order and may_be_clock(table, others[name])]
-    counters, numbers, dates, times = {}, {}, {}, {}
+def read_order(table: Table, others: dict) -> None:
+    """Sets the table's keys."""
+    taken = sum(table.roles.values(), [])
+    order = table.roles.get("order", []) + [x for x in others if x not in taken and may_be_clock(table, others[x])]
+    counters, numbers, dates, times_of_day = {}, {}, {}, {}
     for name in order:
-        x, is_date = values_of(table, name, others.pop(name))
-        is_counter = not np.any(x % 1 > 0) and plain(name) not in ("datetime", "timestamp", "date", "time")
-        kind = (dates if np.any(x > 2 * DAY) else times) if is_date else counters if is_counter else numbers
-        kind[name] = x
-    for name, time in list(times.items())[:1]:
-        day = next(iter(dates.values()), None)
+        x, are_seconds = values_of(table, name, others[name])
+        if are_seconds and np.any(x > 2 * DAY):
+            dates[name] = x
+        elif are_seconds:
+            times_of_day[name] = x
+        elif plain(name) in ("datetime", "timestamp", "date", "time") or np.any(x % 1 > 0):
+            numbers[name] = x
+        else:
+            counters[name] = x
+    if times_of_day:
+        (name, time), day = next(iter(times_of_day.items())), next(iter(dates.values()), None)
         if day is None:  # each midnight starts the next day
             steps = np.nan_to_num(np.diff(time, prepend=time[0]))
             direction = -1 if np.median(steps) < 0 else 1
@@ -39,16 +43,12 @@ def read_order(table: Table, others: dict) -> dict:
         elif not np.any(day % DAY > 0) and len(np.unique(day)) < len(day):  # else the date says all by itself
             day += time
 
-    # Beside dates, a T or a Step that wanders is a temperature or a recipe's stage.
-    steady = {name: x for name, x in counters.items() if not dates or is_even(abs(np.diff(x)))}
-    keys = {name: x for name, x in (steady | dates | numbers | counters).items() if np.any(abs(x - x[0]) != 0)}
-    first = next(iter(keys), None)
-    table.keys, table.is_dated, table.is_counted = keys, first in dates, first in counters
-    if "order" in table.given and len(keys) > 1:  # they are read like digits
-        table.keys = {name: keys[name] for name in order if name in keys}
-    if order:
-        table.roles["order"] = order
-    return others
+    # A counter rules. But beside dates, a T or a Step that wanders is a temperature or a recipe's stage.
+    steady = {name: x for name, x in counters.items() if not dates or is_even(np.diff(x)) or is_even(-np.diff(x))}
+    keys = steady | dates | numbers | counters
+    table.keys = {x: keys[x] for x in (order if "order" in table.given else keys) if x in keys and np.ptp(keys[x])}
+    first = next(iter(table.keys), None)
+    table.is_dated, table.is_counted, table.roles["order"] = first in dates, first in counters, order
 
 
 def may_be_clock(table: Table, column: ndarray) -> bool:

@@ -45,8 +45,8 @@ def find_episodes(table: Table, limit: int | None) -> None:
     table.say(f"{counts}, {np.sum(~is_step):,} rows dropped for want of a true next observation")
     if (unusable := is_step & ~usable).any():
         table.say(f"{unusable.sum():,} steps touch a cell with no number; the first is {table.where(unusable)}")
-    unknown = np.flatnonzero(terminated & (table.no_next_obs | (not has_next_obs)))
-    table.next_obs[unknown] = table.obs[unknown]  # nothing bootstraps from there
+    if (unknown := terminated & (table.no_next_obs | (not has_next_obs))).any():  # nothing bootstraps from there
+        table.next_obs = np.where(unknown[:, None], table.obs, table.next_obs)
 
     firsts = np.roll(table.ends if table.about.get("layout") == "apart" else ends, 1)
     table.about = {"episode_returns": np.add.reduceat(reward, np.flatnonzero(firsts))} | table.about

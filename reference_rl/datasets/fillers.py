@@ -52,7 +52,7 @@ def late_roles(table: Table, lasts: ndarray) -> list:
     """
     firsts, action, reward = np.roll(lasts, 1), table.action, table.reward
 
-    def fills(x: ndarray, rows: ndarray) -> bool:
+    def fills(x: ndarray, rows: ndarray) -> object:
         inner = np.flatnonzero(~(firsts | lasts))[:4096]
         return not lasts.all() and is_blank(x[rows]).all() and is_blank(x[inner]).sum() < len(x[:4096]) / 4
 
@@ -100,7 +100,7 @@ def drop_reset_steps(table: Table) -> None:
 
 
 def false_last_observations(table: Table, ends: ndarray, terminated: ndarray) -> ndarray:
-    """[R]: the time limits at which a vector env has put zeros, or the reset's observation, in place of the last one."""
+    """[R]: the time limits at which a vector env has put zeros, or the reset, in place of the last observation."""
     is_stated = bool(table.roles.keys() & {"terminated", "truncated"}) or not table.done.any()
     limits, suspect = ends & ~terminated & (table.done | is_stated), np.zeros_like(ends)
     if limits.sum() <= max(len(ends) / 2, 4096):  # single steps have no episodes to mix up

@@ -6,27 +6,29 @@ from numpy import ndarray
 from .roles import NUMBERS
 from .table import Table, rows_with
 
-NINES = np.float32([999, 9_999, 99_999, 999_999, 9_999_999, 999.9, 999.99, 9_999.9, 9_999.99, 999.25, 32_767])
-ERROR_CODES = np.hstack([NINES, -NINES, -32_768, 65_535])
+NINES = np.array([999, 9_999, 99_999, 999_999, 9_999_999, 999.9, 999.99, 9_999.9, 9_999.99, 999.25, 32_767], "f4")
+ERROR_CODES = [*NINES, *-NINES, -32_768, 65_535]
 
 
 def blank_error_codes(table: Table) -> None:
     """A historian writes a number such as -9999 where a sensor failed. Only the user can say that it is no reading."""
-    is_plant_log = (len(table.keys) > table.is_counted) and table.next_obs is None
-    for role in filter(table.roles.get, () if "is_clean" in table.about else NUMBERS):
-        x, is_code = getattr(table, role), np.False_
+    is_plant_log = len(table.keys) > table.is_counted and table.next_obs is None  # it has a clock
+    for role in filter(table.roles.get, NUMBERS):
+        x = getattr(table, role)
         may_be_penalty = role == "reward" and (not is_plant_log or table.flagged_ends.any())
         if "missing" in table.given:
             is_code = np.isin(x, np.float32(table.given["missing"]))
-        elif not may_be_penalty and (is_plant_log or x.min() <= -999):
+        elif not may_be_penalty and "is_clean" not in table.about and (is_plant_log or x.min() <= -999):
             features = enumerate(np.atleast_2d(x.T))
             is_code = np.transpose([stray_codes(table, role, *x, is_plant_log) for x in features]).reshape(x.shape)
+        else:
+            continue
         if is_code.any():
             setattr(table, role, np.where(is_code, np.nan, np.float32(x)))
 
 
 def stray_codes(table: Table, role: str, index: int, x: ndarray, is_plant_log: bool) -> ndarray:
-    """Doubts a well-known code far from the column's other values, and in a plant's log any value very far from them."""
+    """Doubts a well-known code far from the column's other values, and in a plant's log any very far value."""
     is_code = np.isin(x, ERROR_CODES) | (abs(x) > 1e30)
     rest = np.unique(x[~is_code & np.isfinite(x)]).astype(float)
 

@@ -61,4 +61,5 @@ def parse_columns(text: str) -> dict:
             require(value in CHOICES.get(key, [value]), f"{key} is one of {CHOICES.get(key)}")
             if key in (*SPELLINGS, "sheet", "missing"):
                 columns[key] = np.ravel(value).astype(float if key == "missing" else str).tolist()
+        require(columns.get("longest_step", 1) >= 1, "longest_step is a number of usual intervals, at least 1")
     return columns

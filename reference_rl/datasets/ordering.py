@@ -8,6 +8,7 @@ from numpy import ndarray
 
 from . import clocks, fillers, stored_runs
 from .errors import extra
+from .options import SPELLINGS
 from .roles import plain
 from .table import Table, following, last_of, some_of, steps_of
 
@@ -16,7 +17,7 @@ def put_in_order(table: Table) -> None:
     fillers.drop_padding(table)
     stored_runs.remember_rows(table)
     table.ends[-1] = True
-    if table.keys or table.file.any() or table.roles.keys() & {"episode", "stream", "agent"}:
+    if table.keys or np.ptp(table.file) or table.roles.keys() & {"episode", "stream", "agent"}:
         arrange(table)
     if "start" in table.roles:
         table.done |= following(table.start) & ~last_of(table.source)
@@ -30,13 +31,14 @@ def arrange(table: Table) -> None:
     if table.keys and not table.is_counted and table.next_obs is None:
         clocks.repair(table)
     rows, restarts = best_order(table) if table.keys else (np.argsort(table.group, kind="stable"), table.restarts)
-    place_in_source = np.argsort(np.argsort(table.source, kind="stable"))[rows]
+    as_logged = np.lexsort((table.order if table.is_dated else table.row_numbers, table.source))
+    place_in_source = np.argsort(as_logged)[rows]
     table.keep(rows)
     table.restarts, same = restarts, ~last_of(table.group)
     is_inner = same & ~table.flagged_ends
     if table.is_counted:
         table.gaps |= clocks.jumps(steps_of(table.order) * same)
-    if table.next_obs is None:
+    if table.keys and table.next_obs is None:
         compare_keys(table, is_inner)
     apart = same & (abs(steps_of(place_in_source)) != 1)  # other episodes' rows lay between the two
     table.ends = ~same | restarts | new_recordings(table, rows, apart, is_inner)
@@ -71,20 +73,22 @@ def best_order(table: Table) -> tuple:
         "one; if plants, envs or runs are interleaved, give their column the role stream; if it is no order, or to sort"
     )
     table.doubt(np.isin(np.arange(len(key)), rows[np.roll(faults, 1)]), problem, [name], {"order": [name]})
-    return (candidates[0][2], table.restarts) if count else (rows, restarts)
+    return (candidates[0][2], np.zeros_like(restarts)) if count else (rows, restarts)  # a resumed run goes as written
 
 
 def compare_keys(table: Table, is_inner: ndarray) -> None:
-    """Adds the gaps in a clock. A key that is only found by its name or its dates must not contradict the first."""
-    names = list(table.keys)
-    for name in names[table.is_counted :]:
-        steps, gaps = steps_of(table.keys[name]), clocks.outages(table, name, is_inner)
-        differs = is_inner & (steps != 0) & ((gaps | (steps < 0)) != (table.gaps | table.restarts))
-        if name != names[0]:
-            problem = f"the columns {names[0]} and {name} disagree on which row follows this one"
-            table.doubt(differs, problem, {"order": names[:1]}, {"order": [name]})
-        if name == names[0] or table.is_counted:
-            table.gaps |= gaps
+    """Adds the gaps in a clock. Any further key must not contradict the first."""
+    first, *others = table.keys
+    if not table.is_counted:
+        table.gaps |= clocks.outages(table, first, is_inner)
+    for name in others:
+        steps = steps_of(table.keys[name]) * is_inner
+        breaks = clocks.outages(table, name, is_inner) | (steps < 0)
+        problem = f"the columns {first} and {name} disagree on which row follows this one"
+        differs = (steps != 0) & (breaks != (table.gaps | table.restarts))
+        table.doubt(differs, problem, {"order": [first]}, {"order": [name]})
+        if table.is_counted and plain(name) in SPELLINGS["order"].split():  # a resumed run heeds both
+            table.gaps |= breaks
 
 
 def new_recordings(table: Table, rows: ndarray, apart: ndarray, is_inner: ndarray) -> ndarray:
@@ -93,11 +97,11 @@ def new_recordings(table: Table, rows: ndarray, apart: ndarray, is_inner: ndarra
     if table.is_counted:
         return new_file & table.gaps  # the counter has settled the rest
     if table.about.get("action_units") == "rllib" and has_episodes:  # its ids are random, and never come again
-        return table.restarts
+        return np.zeros_like(apart)
     if table.next_obs is not None:
-        joins = new_file | apart
-        joins[joins] = (table.next_obs[joins] != following(table.obs[np.roll(joins, 1)])).any(axis=1)
-        return joins
+        ends, joins = np.zeros_like(apart), np.flatnonzero((new_file | apart)[:-1])
+        ends[joins] = (table.next_obs[joins] != table.obs[joins + 1]).any(axis=1)
+        return ends
     if not has_episodes:
         return new_file & ("are_shards" not in table.about)
 
@@ -118,7 +122,7 @@ def check_order(table: Table) -> None:
     if table.next_obs is not None and table.keys and table.about.get("action_units") != "rllib":
         rows = some_of(np.flatnonzero(~(table.ends | table.gaps | flags)))
         problem = (
-            f"in the order of {list(table.keys)}, most next observations are not the next row's observation: check "
+            f"most next observations, {table.roles['next_obs']}, are not the next row's observation: check "
             "both lists in --columns, name a missing stream, or give the order the role ignore"
         )
         table.doubt(clocks.middle(table.moves(table.next_obs[rows], table.obs[rows + 1])) > 0.01, problem)

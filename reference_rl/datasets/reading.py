@@ -33,7 +33,7 @@ def read(
         tables = sources.read_tables(paths, options)
         if played:
             chunk = Chunk(played, str, {"is_clean": True, "action_units": "env"})
-            tables = [table_of("random play", [Piece(chunk, options, 0, 0)], options)]
+            tables = [table_of([Piece(chunk, options, 0, 0)], "random play", options)]
         env = next(({"env": table.about["env"]} for table in tables if table.about.get("env")), {})
         task = describe_task(env)
         for table in tables:

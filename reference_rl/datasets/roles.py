@@ -1,6 +1,7 @@
 """Gives each column a role by its name, and refuses to leave out one that could change the result."""
 
 import re
+from collections.abc import Iterable
 from functools import lru_cache
 
 import numpy as np
@@ -44,7 +45,7 @@ def numeric_order(name: object) -> str:
     return re.sub(r"\d+", lambda number: number[0].zfill(20), str(name))
 
 
-def has_reward(names: list, options: Options) -> bool:
+def has_reward(names: Iterable, options: Options) -> bool:
     """Which tells a header from a title, and an episode's group or a sheet of data from any other."""
     rewards = options.columns.get("reward", SPELLINGS["reward"].split())
     return not set(map(plain, rewards)).isdisjoint(map(plain, names))
@@ -53,49 +54,50 @@ def has_reward(names: list, options: Options) -> bool:
 @lru_cache(64)  # a source may have thousands of chunks
 def assign(names: tuple, options: Options) -> dict:
     """The columns of each role that the table has."""
-    roles = {}
+    given = {}
     for role in options.columns.keys() & SPELLINGS:
         found = [named(x, names) for x in options.columns[role]]
         may_be_absent = role in (*FLAGS, "ignore")  # a flag may be written only where it is set
-        hint = """ (it is not UTF-8: add an "encoding" such as "cp1252")""" * ("\ufffd" in "".join(names))
+        hint = """ (it is not UTF-8: add an "encoding" such as "cp1252")""" if "\ufffd" in "".join(names) else ""
         require(all(found) or may_be_absent, f"--columns names {options.columns[role]}, but it has {list(names)}{hint}")
-        roles[role] = sum(found, [])
-    taken = sum(roles.values(), [])
+        given[role] = sum(found, [])
+    taken, ignored = sum(given.values(), []), given.pop("ignore", [])
     free = [name for name in names if name not in taken]
-    roles = {role: roles.get(role, spelled_as(role, free)) for role in SPELLINGS}
+    roles = {role: [x for x in given.get(role, spelled_as(role, free)) if x not in ignored] for role in SPELLINGS}
     for role in ("reward", "obs", "action"):
         require(roles[role], f"no column of {list(names)} is the {role}: name it in --columns, under the key {role}")
     require(len(roles["reward"]) == 1, f"{roles['reward']} are several rewards: name one in --columns")
-    return {role: own for role, own in roles.items() if own}
+    return {role: own for role, own in (roles | {"ignore": ignored}).items() if own}
 
 
 def named(wanted: str, names: tuple) -> list:
-    """The column of this name, or the columns of an HDF5 group."""
-    return [x for x in names if f"{x}/".startswith(f"{wanted}/")] or [x for x in names if plain(x) == plain(wanted)]
+    """The column of this name, else of another letter case, else the members of an HDF5 group."""
+    if wanted in names:
+        return [wanted]
+    return [x for x in names if plain(x) == plain(wanted)][:1] or [x for x in names if x.startswith(f"{wanted}/")]
 
 
 def spelled_as(role: str, names: list) -> list:
-    """Numbers come from one column, one HDF5 group, or one family such as obs_0, obs_1. Other roles take all."""
+    """Numbers come from one family such as obs_0 and obs_1, one column, or one HDF5 group. Other roles take all."""
     words = SPELLINGS[role].split()
     if role not in NUMBERS:
         return [x for word in words for x in names if plain(x) == word]
-    families = [[x for x in names if plain(x.split("/")[0]) == word] for word in words]
-    families += [
-        sorted((x for x in names if re.fullmatch(rf"{word}_?\d+", plain(x))), key=numeric_order) for word in words
-    ]
-    return max(families, key=len)
+    family = max(([x for x in names if re.fullmatch(rf"{word}_?\d+", plain(x))] for word in words), key=len)
+    single = next(filter(None, (named(word, tuple(names)) for word in words)), family)
+    return sorted(family, key=numeric_order) if len(family) > 1 else single
 
 
 def settle_unread(table: Table, unread: list) -> None:
     """Shows the roles, and doubts the columns without one that may matter."""
-    table.say("; ".join(f"{role}: {', '.join(names)}" for role, names in table.roles.items()) + f"; no role: {unread}")
-    likely = {name: role for name in unread if (role := likely_role(table, name))}
-    read = {role: table.roles.get(role, []) * (role != "reward") for role in likely.values()}
-    for name, role in likely.items():
-        read[role].append(name)
-    table.doubt(
-        bool(likely), f"the columns {list(likely)} have no role, and could change the result", list(likely), read
-    )
+    shown = table.roles | {"no role": unread}
+    table.say("; ".join(f"{role}: {', '.join(names)}" for role, names in shown.items() if names))
+    doubtful = []
+    remedy: dict = {}
+    for name in unread:
+        if role := likely_role(table, name):
+            doubtful.append(name)
+            remedy[role] = [name] if role == "reward" else [*(table.roles | remedy).get(role, []), name]
+    table.doubt(bool(doubtful), f"the columns {doubtful} have no role, and could change the result", doubtful, remedy)
 
 
 def likely_role(table: Table, name: str) -> str | None:
@@ -105,10 +107,12 @@ def likely_role(table: Table, name: str) -> str | None:
     varies = values.dtype == float and np.ptp(values)  # else they are the labels of texts
     is_flag = varies and np.isin(values, (0, 1)).all()
     if table.given.keys() & SPELLINGS:
+        if is_flag and role in FLAGS:
+            return role
         # An end's mark is set on a few single rows. A pump's status, say, stays on.
-        is_mark = values.mean() < 0.4 and not values[1:] @ values[:-1] and not (table.terminated | table.done).any()
-        return (role if role in FLAGS else "terminated" if is_mark else None) if is_flag else None
-    counts_rows = varies and np.sum(np.diff(values) != 1) <= table.file.max()
-    if role in (None, "order", "stream") and counts_rows or role == "order" and table.keys:
+        is_mark = is_flag and values.mean() < 0.4 and not (values[1:] * values[:-1]).any()
+        return "terminated" if is_mark and not (table.terminated | table.done).any() else None
+    counts_rows = varies and np.sum(np.diff(values) != 1) <= np.ptp(table.file)
+    if (counts_rows and role in (None, "order", "stream")) or (role == "order" and table.keys):
         return None
     return role or ("terminated" if is_flag else "stream" if varies else None)

@@ -2,6 +2,7 @@
 
 import glob
 import os
+import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import count, zip_longest
@@ -13,13 +14,9 @@ from .joining import Piece, table_of
 from .options import Options
 from .roles import numeric_order
 
-ARRAYS, SHEETS = (".npz", ".hdf5", ".h5"), (".csv", ".tsv", ".csv.gz", ".tsv.gz", ".xlsx", ".xlsm")
-SUFFIXES = (
-    *ARRAYS,
-    *SHEETS,
-    *[".parquet", ".json", ".jsonl", ".ndjson", ".json.gz", ".jsonl.gz", ".ndjson.gz", ".zip"],
-)
-OTHER_DATA = ".xls .xlsb .ods .npy .pkl .pickle .mat .feather .arrow .hdf .dat .gz .bz2 .xz .zst .tar .7z"
+ARRAYS, SHEETS = r".*\.(npz|hdf5|h5)", r".*\.([ct]sv(\.gz)?|xls[xm])"  # of a file's name in lower case
+DATASETS = rf"(?!~\$|namespace_metadata)({ARRAYS}|{SHEETS}|.*\.(parquet|zip|(jsonl?|ndjson)(\.gz)?))"
+OTHER_DATA = r".*\.(xlsb?|ods|npy|pkl|pickle|mat|feather|arrow|hdf|dat|gz|bz2|xz|zst|tar|7z)"
 
 
 def read_tables(entries: Sequence, options: Options) -> list:
@@ -34,16 +31,15 @@ def read_tables(entries: Sequence, options: Options) -> list:
 
         others = {*folders, *(run / name for run in runs for name in ("args.json", "result.json", "wandb", "videos"))}
         files = [x for x in files if not others or others.isdisjoint([x, *x.parents])]
-        problem = f"no dataset here: the formats are {', '.join(SUFFIXES)}, Minari, and the replay of a run of ddpg.py"
-        require(folders or any(map(is_dataset, files)), f"{entry}: {problem}")
+        formats = ".csv, .tsv, .xlsx, .npz, .h5, .json, .zip, .parquet, Minari, and the replay of a run of ddpg.py"
+        require(folders or any(map(is_dataset, files)), f"{entry}: no dataset here: the formats are {formats}")
         for file in files:
             if is_dataset(file):  # Parquet files that a shell listed one by one still share episodes
-                name = file if file.suffix.lower() in ARRAYS else file.parent if entry.endswith(".parquet") else entry
-                recordings[name].append(file)
-            elif file.suffix.lower() in OTHER_DATA.split():
-                options.doubt(
-                    f"{file} may hold data, but is in no format that is read: save it as CSV, or name only the other files in --dataset, as by a glob"
-                )
+                name = file.parent if entry.endswith(".parquet") else entry
+                recordings[file if is_like(ARRAYS, file) else name].append(file)
+            elif is_like(OTHER_DATA, file):
+                remedy = "save it as CSV, or name only the other files in --dataset, as by a glob"
+                options.doubt(f"{file} may hold data, but is in no format that is read: {remedy}")
     return tables + joined(recordings, options)
 
 
@@ -55,24 +51,26 @@ def files_of(entry: str) -> list:
     return sorted(filter(Path.is_file, files), key=numeric_order)
 
 
-def is_dataset(file: Path) -> bool:
+def is_like(pattern: str, file: Path) -> object:
+    return re.fullmatch(pattern, file.name.lower())
+
+
+def is_dataset(file: Path) -> object:
     """And not Minari's or ManiSkill's description of one, or the lock of a workbook that is open."""
     is_description = file.suffix == ".json" and file.with_suffix(".h5").exists() and b'"env_info"' in file.read_bytes()
-    is_other = is_description or file.name.startswith(("~$", "namespace_metadata.json"))
-    return file.name.lower().endswith(SUFFIXES) and not is_other
+    return not is_description and is_like(DATASETS, file)
 
 
 def twins_of(file: Path, files: set) -> Iterator:
-    """What an archive's data is also there as, unpacked; or the file itself, if convert wrote it from the others."""
+    """The files that only repeat this archive; or this file itself, if convert wrote it from the others."""
     with explained(Exception, f"cannot read {file}"):
-        if file.suffix.lower() in (".gz", ".zip"):
-            for name, packed in texts.unpacked_from(file, "utf-8"):
+        if is_like(r".*\.(gz|zip)", file):
+            for name, packed in texts.unpacked_from(file):
                 for twin in files & {file.parent / name, file.with_suffix("") / name}:
-                    with twin.open(encoding="utf-8", errors="replace") as plain:
-                        yield from [twin] * all(
-                            a.strip() == b.strip() for a, b in zip_longest(packed, plain, fillvalue="")
-                        )
-        elif file.suffix.lower() == ".npz" and (sources := array_files.sources_of(file)) & files:
+                    with twin.open(encoding="utf-8-sig", errors="replace") as unpacked:
+                        if all(a.strip() == b.strip() for a, b in zip_longest(packed, unpacked, fillvalue="")):
+                            yield twin
+        elif is_like(r".*\.npz", file) and (sources := array_files.sources_of(file)) & files:
             require(sources <= files, "it was converted from some of the other files: leave it or them out")
             yield file
 
@@ -82,7 +80,8 @@ def joined(recordings: dict, options: Options) -> list:
     twins = {twin for file in everything for twin in twins_of(file, everything)}
     if twins:
         say(f"{len(twins):,} files only repeat others, and are skipped, such as {min(twins)}")
-    alike, numbers = defaultdict(list), count()
+    alike: dict = defaultdict(list)
+    names, numbers = {}, count()
     for recording, (name, files) in enumerate(recordings.items()):
         root = name if os.path.isdir(name) else os.path.commonpath([x.parent for x in files])
         files, pieces = [file for file in files if file.resolve() not in twins], []
@@ -91,14 +90,14 @@ def joined(recordings: dict, options: Options) -> list:
                 pieces += [Piece(chunk, options, recording, number) for chunk in chunks_of(file, root, options)]
         if files:
             require(pieces, f"{name}: it is empty")
-            alike[pieces[0].likeness()].append((name if files[1:] else file, pieces))
-    return [
-        table_of(f"{x[0][0]}{' and others' * (len(x) > 1)}", [y for _, own in x for y in own], options)
-        for x in alike.values()
-    ]
+            kind = pieces[0].likeness()
+            alike[kind] += pieces
+            names[kind] = f"{name} and others" if kind in names else str(name if len(files) > 1 else file)
+    return [table_of(alike[kind], names[kind], options) for kind in alike]
 
 
 def chunks_of(file: Path, root: str, options: Options) -> Iterator:
-    name = file.name.lower()
-    module = array_files if name.endswith(ARRAYS) else sheets if name.endswith(SHEETS) else json_files
-    return parquet_files.chunks(file, root) if name.endswith(".parquet") else module.chunks(file, options)
+    if is_like(r".*\.parquet", file):
+        return parquet_files.chunks(file, root)
+    module = array_files if is_like(ARRAYS, file) else sheets if is_like(SHEETS, file) else json_files
+    return module.chunks(file, options)

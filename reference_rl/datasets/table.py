@@ -37,9 +37,8 @@ class Table:
 
     obs: Any  # [R, O]
     action: Any  # [R, A]
-    reward: Any
+    reward: Any  # [R], as are all further arrays
     next_obs: Any = None
-    row_numbers: Any = None  # as read; None while no row has moved
     is_dated = False  # whether the order holds dates, as seconds since 1970
     is_counted = False  # or counts steps
 
@@ -55,6 +54,7 @@ class Table:
         self.ends, self.gaps, self.restarts, self.lacking, self.no_next_obs = np.zeros(shape, bool)  # found later
         self.recording, self.file, self.stream, self.agent, self.episode = np.zeros(shape, int)  # labels
         vars(self).update(columns)
+        self.row_numbers = np.arange(len(self))  # as read
 
     def __len__(self) -> int:
         return len(self.reward)
@@ -79,7 +79,6 @@ class Table:
     def keep(self, rows: ndarray) -> None:
         """Keeps these rows, in this order."""
         if len(rows) < len(self) or (steps_of(rows) < 0).any():
-            self.row_numbers = np.arange(len(self)) if self.row_numbers is None else self.row_numbers
             for arrays in (vars(self), self.keys, self.unread):
                 for name, x in arrays.items():  # one at a time, which spares memory
                     arrays[name] = x[rows] if isinstance(x, ndarray) else x
@@ -92,8 +91,7 @@ class Table:
 
     def where(self, rows: Any) -> str:
         """The place of the first row that is marked. One truth value stands for the whole table."""
-        row = np.argmax(rows)
-        return self.place(row if self.row_numbers is None else self.row_numbers[row]) if np.ndim(rows) else self.name
+        return self.place(self.row_numbers[rows.argmax()]) if np.ndim(rows) else self.name
 
     def say(self, message: str) -> None:
         say(f"{self.name}: {message}")

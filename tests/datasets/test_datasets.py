@@ -386,7 +386,7 @@ BAD = {
     "line 2, row 0: column new_obs has no number": lambda: write_lines([BATCH, without(BATCH, "new_obs")]),
     "row 1: column rewards has no number in 50% of the rows": lambda: write_lines([BATCH | {"rewards": [1, None] * 3}]),
     "actions are discrete": lambda: write_hdf5(ARRAYS | {"discrete_action": True}),
-    "has 6 rows, but column rewards 5": lambda: write_hdf5(ARRAYS | {"rewards": np.ones(5)}),
+    "has 6 rows, the rewards 5": lambda: write_hdf5(ARRAYS | {"rewards": np.ones(5)}),
     "row 1: column obs has 2 numbers": lambda: write_parquet([ROWS[0] | {"obs": x} for x in ([1], [1, 2])]),
     "line 3: column obs_0 has no number": lambda: write_text("data.csv", "obs_0,action,reward,done\n1,.5,1,0\n,.5,1,1"),
     "have sizes (2, 1), but the env": lambda: write_npz(

@@ -66,6 +66,13 @@ def test_maniskill_goes_on_past_its_time_limit_and_its_success(obs):
     assert_clean(read("demos"), STEP > 3)
 
 
+def test_a_group_may_lie_deeper_and_hold_several_episodes():
+    arrays = {"obs": STATES[:, :-1], "actions": ACTIONS, "rewards": REWARDS, "truncated": STEP == 5}
+    runs = {name: x.reshape(2, 36, -1) for name, x in (arrays | {"states__a": ACTIONS, "states__b": ACTIONS}).items()}
+    found = read(write("runs.h5", "day1/run{index}/{name}", **runs))
+    assert np.array_equal(found["next_observations"], STATES[:, 1:-1].reshape(-1, 3))
+
+
 def test_demonstrations_without_rewards_are_refused():
     with pytest.raises(datasets.DatasetError, match="is the reward"):
         read(write("demo.h5", "traj_{index}/{name}", obs=STATES, actions=ACTIONS))

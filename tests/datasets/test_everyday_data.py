@@ -93,6 +93,7 @@ FORMS = {
     "Y and N": lambda: write("data.csv", CSV.replace("True", "Y").replace("False", "N")),
     "flags only when set": lambda: write("data.csv", CSV.replace("False", "")),
     "flags as text": lambda: lines("data.jsonl", [x | {"done": str(x["done"]), "type": "step"} for x in rows(PLAIN)]),
+    "numbers as text": lambda: write("data.jsonl", SHEET.astype(str).to_json(orient="records", lines=True)),
     "lists in cells": lambda: write("data.csv", pd.DataFrame(rows(PLAIN)).to_csv()),
     "arrays in cells": lambda: write("data.csv", pd.DataFrame(PLAIN | {"obs": list(OBS)}).to_csv()),
     **{

@@ -60,7 +60,9 @@ def interleaved(log):
 
 
 def timed(log):
-    return log.drop(columns="step").assign(timestamp=pd.Timestamp("2026-01-01") + pd.to_timedelta(log.index**2, "s"))
+    return log.drop(columns="step").assign(
+        timestamp=pd.Timestamp("2026-01-01") + pd.to_timedelta(10 * log.index + log.index % 3, "s")
+    )
 
 
 def padded(log):

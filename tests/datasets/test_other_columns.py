@@ -30,26 +30,8 @@ LOGS = {
     "standard names": (SHOP.rename(columns=STANDARD), {}),
     "episodes": (SHOP.drop(columns="Date").assign(episode=ROW // 10, step=ROW % 10), NAMED),
 }
-NAMES = [
-    "Day",
-    "Crew",
-    "Holiday",
-    "Count",
-    "Code",
-    "Note",
-    "Due",
-    "Terminal",
-    "Filled",
-    "Valid",
-    "Timeout",
-    "Agent",
-    "worker_id",
-    "Env",
-    "Step",
-    "T",
-    "Time",
-    "State",
-]
+NAMES = ["Day", "Crew", "Holiday", "Count", "Code", "Note", "Due", "stock/day", "State", "next_state"]
+NAMES += ["Terminal", "Filled", "Valid", "Timeout", "Agent", "worker_id", "Env", "Step", "T", "Time"]
 CONTENTS = {
     "weekdays": lambda random: DAYS.day_name(),
     "crews": lambda random: np.array(list("ABC"))[ROW // random.integers(1, 30) % 3],
@@ -120,6 +102,17 @@ def test_a_column_that_one_file_lacks_does_not_part_the_files():
     SHOP[:30].assign(Note="ok").to_csv("a.csv", index=False)
     SHOP[30:].to_csv("b.csv", index=False)
     assert datasets.read(["a.csv", "b.csv"], json.dumps(NAMED))["observations"].tolist() == CLEAN_OBS[:-1]
+
+
+def test_names_that_differ_only_in_case():
+    SHOP[:30].assign(done=0).to_csv("a.csv", index=False)
+    SHOP[30:].assign(done=0).rename(columns=str.upper).to_csv("b.csv", index=False)
+    assert datasets.read(["a.csv", "b.csv"], json.dumps(NAMED))["observations"].tolist() == CLEAN_OBS[:-1]
+    assert_one_shop(read(SHOP.drop(columns="Date").assign(t=ROW, T=ROW % 3 + 0.5), NAMED | {"order": "t"}))
+
+
+def test_a_named_column_can_still_be_ignored():
+    assert_one_shop(read(SHOP.assign(Crew=ROW % 3), NAMED | {"stream": "Crew", "ignore": "Crew"}))
 
 
 def test_business_days():

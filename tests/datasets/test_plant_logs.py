@@ -123,6 +123,12 @@ def test_two_plants_are_kept_apart(layout, offset):
     assert steps("logs", **named) == ALL + [100 + row for row in ALL]
 
 
+def test_plants_that_run_alike_are_not_taken_for_one():
+    other = LOG.assign(timestamp=LOG.timestamp + pd.Timedelta(seconds=1), unit="south")
+    path = write(pd.concat([LOG.assign(unit="north"), other]).sort_values("timestamp"))
+    assert steps(path, **remedies(lambda: steps(path), "column unit may tell")[0]) == sorted(ALL * 2)
+
+
 def test_exports_that_overlap_are_one_log():
     assert steps(write(LOG[:8], "a.csv"), write(LOG[5:], "b.csv")) == ALL
 

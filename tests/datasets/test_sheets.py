@@ -117,6 +117,10 @@ def test_a_workbooks_numbers_need_no_marks_and_its_errors_are_no_readings():
     assert read(workbook(March=LOG.assign(stock=[1.125, 980, 2.375, "#N/A", 5], profit=5))) == ([1.125, 980], [5, 5])
 
 
+def test_a_header_may_wrap():
+    assert read(workbook(March=LOG.rename(columns={"stock": "Stock\n(kg)"})), NAMED | {"obs": "stock (kg)"}) == CLEAN
+
+
 def test_several_sheets_of_data_are_chosen_by_name():
     path = workbook(First=LOG[:3], Second=LOG[3:])
     one, both = remedies(lambda: read(path), "several sheets")

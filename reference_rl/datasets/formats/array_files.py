@@ -1,4 +1,4 @@
-"""Named arrays, in HDF5 or .npz: with a row for each step, stacked as [episodes, steps, ...], or an episode at a time."""
+"""Named arrays, in HDF5 or .npz: with a row for each step, stacked as [episodes, steps, ...], or by episode."""
 
 import re
 from collections import defaultdict
@@ -30,23 +30,35 @@ def chunks(path: Path, options: Options) -> Iterator:
             require_size(sum(x.file_size for x in file.zip.infolist()))
             yield whole({name: file[name] for name in filter(is_wanted, file)}, path, options)
         return
-    h5py, found, groups = extra("h5py"), {}, defaultdict(dict)
-    with h5py.File(path) as file:
-        file.visititems(lambda name, x: found.update({name: x} if isinstance(x, h5py.Dataset) else {}))
-        # d3rlpy 2 has actions_0, and observations_0_1 for a tuple. robomimic has data/demo_0/actions.
-        pattern = (
-            r"(?P<name>\D+)_(?P<episode>\d+)(?P<part>.*)"
-            if "num_episodes" in found
-            else r"(?P<episode>.*?\d[^/]*)/(?P<name>.+)(?P<part>)"
-        )
-        for name, x in found.items():
-            if parts := re.fullmatch(pattern, name):
-                groups[parts["episode"]][parts["name"] + parts["part"]] = x
-        if not any(has_reward(x, options) or "actions" in x for x in groups.values()):
-            yield whole(loaded(found, filter(is_wanted, found)), path, options)
-            return
-        for index, name in enumerate(sorted(groups, key=numeric_order)):
-            yield episode(groups[name], index, f"{path}, episode {name}", options)
+    with extra("h5py").File(path) as file:
+        datasets = datasets_in(file)
+        episodes = of_d3rlpy(datasets) if "num_episodes" in datasets else in_groups(file, datasets, options)
+        for index, name in enumerate(sorted(episodes, key=numeric_order)):
+            yield episode(episodes[name], index, f"{path}, episode {name}", options)
+        if not episodes:
+            yield whole(loaded(datasets, filter(is_wanted, datasets)), path, options)
+
+
+def datasets_in(group: Any) -> dict:
+    found: dict = {}
+    group.visititems(lambda name, x: found.update({name: x} if hasattr(x, "shape") else {}))
+    return found
+
+
+def in_groups(file: Any, datasets: dict, options: Options) -> dict:
+    """An episode is a numbered group with actions or rewards in it, such as robomimic's data/demo_0."""
+    paths = [name.rpartition("/") for name in datasets]
+    groups = {group for group, _, name in paths if name == "actions" or has_reward([name], options)}
+    return {} if "" in groups else {group: datasets_in(file[group]) for group in groups if re.search(r"\d", group)}
+
+
+def of_d3rlpy(datasets: dict) -> dict:
+    """Its version 2 has actions_7 for episode 7, and observations_7_0 and so on for a tuple."""
+    episodes: dict = defaultdict(dict)
+    for name, x in datasets.items():
+        if parts := re.fullmatch(r"(\D+)_(\d+)(.*)", name):
+            episodes[parts[2]][parts[1] + parts[3]] = x
+    return episodes
 
 
 def is_wanted(name: str) -> bool:
@@ -69,12 +81,14 @@ def episode(datasets: dict, index: int, source: str, options: Options) -> Chunk:
     arrays = loaded(datasets, (name for name in datasets if name in wanted))
     steps = len(arrays[roles["action"][0]])
     for name, x in list(arrays.items()):
-        if not x.ndim or name == "truncated":  # d3rlpy has one flag an episode; ManiSkill goes on past its time limit
-            arrays[name] = (np.arange(steps) == steps - 1) & (x.ravel() != 0)
+        if not x.ndim:  # d3rlpy has one flag for an episode
+            arrays[name] = x * (np.arange(steps) == steps - 1)
+        elif name == "truncated":  # ManiSkill's stays on, while the episode goes on past its time limit
+            arrays[name] = np.diff(x.ravel().astype(int), append=0) < 0
         elif name in roles["obs"] and len(x) == steps + 1:
             arrays |= {name: x[:-1], f"next_{name}": x[1:]}
     paths = [name.partition("/")[2] for name in roles["obs"] for _ in arrays[name][:1].flat]
-    about = {"layout": "apart", "obs_keys_by_feature": paths * all(paths)}
+    about = {"layout": "apart", "obs_keys_by_feature": paths if all(paths) else []}
     return Chunk(arrays | {"episode_index": np.full(steps, index)}, partial(row_in, source), about)
 
 
@@ -105,8 +119,9 @@ def unstacked(arrays: dict, roles: dict, options: Options) -> dict:
         if across < along:
             problem = f"its arrays are shaped [{episodes}, {steps}, ...], and seem to have the steps first"
             options.doubt(problem, {"axes": "steps first"}, {"axes": "episodes first"})
-    for name in roles["obs"] * (obs.shape[1] == steps + 1):
-        arrays |= {name: arrays[name][:, :-1], f"next_{name}": arrays[name][:, 1:]}
+    for name in roles["obs"]:
+        if obs.shape[1] == steps + 1:
+            arrays |= {name: arrays[name][:, :-1], f"next_{name}": arrays[name][:, 1:]}
     arrays["episode_index"] = np.arange(episodes)
     return {name: x.repeat(steps) if x.ndim == 1 else x.reshape(-1, *x.shape[2:]) for name, x in arrays.items()}
 

@@ -36,10 +36,10 @@ def read(folder: Path, options: Options) -> Table:
 
     # The ring's oldest row is the one after the newest. Each step of the envs filled a row for each of them.
     rows = np.roll(np.arange(size), -(buffer["added"] % size)).reshape(-1, args["num_envs"]).T.ravel()
-    columns = {role: np.float32(filled[role][rows]).reshape(size, -1) for role in ("obs", "action", "next_obs")}
+    columns: dict = {role: np.float32(filled[role][rows]).reshape(size, -1) for role in ("obs", "action", "next_obs")}
     columns |= {"reward": np.float32(filled["reward"][rows]), "terminated": filled["terminated"][rows]}
     columns["truncated"] = ~filled["continues"][rows]  # also where a resume or the run's end cut an episode off
-    low, high = np.float32([spaces["low"], spaces["high"]])
+    low, high = np.array([spaces["low"], spaces["high"]], np.float32)
     columns["action"] = low.ravel() + (columns["action"] + 1) / 2 * (high - low).ravel()
 
     about = {"action_units": "env", "low": low.tolist(), "high": high.tolist(), "obs_keys": spaces.get("obs_keys")}

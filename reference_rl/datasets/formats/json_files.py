@@ -62,10 +62,11 @@ def by_json(lines: dict, source: Any, options: Options) -> Iterator:
 
 
 def is_row(value: Any) -> bool:
-    """As opposed to a batch of columns: it does not say that it is one, and some field is a single number."""
+    """As opposed to a batch of columns: it does not say that it is one, and has a single number, or only text."""
     if not isinstance(value, dict) or is_rllib(value):
         return False
-    return any(isinstance(x[0] if isinstance(x, list) and len(x) == 1 else x, int | float) for x in value.values())
+    kinds = {type(x[0] if isinstance(x, list) and len(x) == 1 else x) for x in value.values()}
+    return bool(kinds & {int, float, bool}) or kinds == {str}
 
 
 def is_rllib(value: dict) -> bool:
@@ -125,7 +126,7 @@ def joined(items: Any) -> Iterator:
 
 def flat(value: dict, prefix: str = "") -> dict:
     """A nested object's fields become name.field."""
-    fields = {}
+    fields: dict = {}
     for key, x in value.items():
         fields |= flat(x, f"{prefix}{key}.") if isinstance(x, dict) else {prefix + key: x}
     return fields

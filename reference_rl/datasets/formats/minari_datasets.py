@@ -33,7 +33,7 @@ def read(folder: Path, options: Options) -> Table:
         episodes = [columns_of(x, space) for x in storage.get_episodes(range(storage.total_episodes))]
         require(episodes, "it is empty")
         columns = {role: np.concatenate([x.pop(role) for x in episodes]) for role in list(episodes[0])}
-    about = {"action_units": "env", "env": env_of(metadata, folder)}
+    about: dict = {"action_units": "env", "env": env_of(metadata, folder)}
     if any(keys := keys_of(space)):
         about["obs_keys_by_feature"] = keys
     if box.dtype.kind == "f" and box.is_bounded():

@@ -1,5 +1,6 @@
 """CSV and TSV, gzipped or not, and Excel's workbooks. pandas reads the cells; this finds the table and its marks."""
 
+import csv
 import io
 import re
 from collections.abc import Iterator
@@ -19,7 +20,7 @@ NUMBER = {  # by its decimal mark. The other mark, a space or an apostrophe may 
     ".": "[-+−]?([1-9][0-9]{0,2}(,[0-9]{2})*([, '’\xa0\u202f][0-9]{3})+|[0-9]*)([.][0-9]*)?([eE][-+]?[0-9]+)?",
     ",": "[-+−]?([1-9][0-9]{0,2}([. '’\xa0\u202f][0-9]{3})+|[0-9]*)(,[0-9]*)?([eE][-+]?[0-9]+)?",
 }
-TOTAL = r"(?i)\W*(grand |sub)?(totals?|totaal|totale|sum|summe|somme|gesamt|average|avg|mean|mittelwert)\W*"
+TOTAL = r"(?i)\W*(grand |sub)?(totals?|totaal|totale|sum|summe|somme|gesamt|average|avg|mean|mittelwert|min|max|std)\W*"
 
 
 def chunks(path: Path, options: Options) -> Iterator:
@@ -30,7 +31,7 @@ def chunks(path: Path, options: Options) -> Iterator:
     extra("openpyxl")
     book = extra("pandas").read_excel(path, options.columns.get("sheet"), header=None, dtype=object)
     names = [name for name, sheet in book.items() if has_reward(sheet[:100].to_numpy(str).ravel(), options)]
-    if names[1:] and "sheet" not in options.columns:
+    if len(names) > 1 and "sheet" not in options.columns:
         options.doubt("it has several sheets of data; to read one, or all", {"sheet": names[:1]}, {"sheet": names})
     for name in names or list(book)[:1]:
         # With an exponent, a fraction's point is beyond doubt. So only the cells of text are a matter of marks.
@@ -41,55 +42,56 @@ def chunks(path: Path, options: Options) -> Iterator:
 
 
 def chunks_in(text: Any, source: Any, options: Options) -> Iterator:
-    header, separator = header_in(list(islice(text, 100)), options)
+    pd, (header, separator) = extra("pandas"), header_in(list(islice(text, 100)), options)
 
     def read(**settings: Any) -> Any:
         text.seek(0)
         layout = {"sep": separator, "skiprows": header, "skipinitialspace": True, "skip_blank_lines": False}
-        return extra("pandas").read_csv(text, **layout, low_memory=False, **settings)
+        return pd.read_csv(text, **layout, low_memory=False, **settings)
 
-    names = list(read(nrows=0))
-    roles = assign(tuple(map(str.strip, names)), options)
-    used = [name for name in names if any(name.strip() in roles.get(role, []) for role in (*NUMBERS, "order"))]
+    names = {name.strip(): name for name in read(nrows=0)}
+    roles = assign(tuple(names), options)
+    used = [names[name] for role in (*NUMBERS, "order") for name in roles.get(role, [])]
+    ignored = {name: names.pop(name) for name in set(roles.get("ignore", []))}  # so they are only names
     for name in used:
-        if f"{name}.1" in names and f"{name}.1" not in roles.get("ignore", []):  # as pandas calls the second
-            options.doubt(f"it has several columns called {name}: rename one")
+        if f"{name}.1" in names:  # as pandas calls the second
+            options.doubt(f"it has several columns called {name}: rename one, or for the first", [f"{name}.1"])
     mark = options.columns.get("decimal") or decimal_mark(read, used, separator, options)
 
     for frame in read(decimal=mark, chunksize=32_768, dtype_backend="numpy_nullable"):
-        require(
-            isinstance(frame.index, extra("pandas").RangeIndex), f"line {header + 2} has more cells than the header"
-        )
+        require(isinstance(frame.index, pd.RangeIndex), f"line {header + 2} has more cells than the header")
         frame.index += header + 2  # the lines' numbers
-        frame = frame.dropna(how="all")
+        frame = frame[list(names.values())].dropna(how="all")
         for edge, rest in ((0, slice(1, None)), (-1, slice(-1))):  # a row of units, or a footer
-            while len(frame) and not any(re.match(r"\W*\d(?!/[a-z])", str(x)) for x in frame[used].iloc[edge]):
+            while len(frame) and not any(re.match(r"\W*\d(?!/[a-z])", str(x)) for x in frame.iloc[edge][used]):
                 frame = frame[rest]
-        if any(re.fullmatch(TOTAL, str(cell)) for cell in frame[-1:].to_numpy().flat):
-            options.doubt(f"line {frame.index[-1]} is a total, and no step: delete it")
-        columns = {
-            name.strip(): as_array(with_points(x, mark, options) if name in used else x) for name, x in frame.items()
-        }
         if len(frame):
-            yield Chunk(columns, lambda row, lines=frame.index: f"{source}, line {lines[row]}")
+            for name, cell in frame.iloc[-1].items():
+                if re.fullmatch(TOTAL, str(cell)):
+                    options.doubt(f"line {frame.index[-1]} is a total, by its column {name}: delete it; if not", [name])
+            columns = {x: with_points(frame[x], mark, options) for x in used}
+            columns = {name: as_array(columns.get(x, frame[x])) for name, x in names.items()}
+            yield Chunk(
+                columns | dict.fromkeys(ignored, ()), lambda row, lines=frame.index: f"{source}, line {lines[row]}"
+            )
 
 
 def header_in(lines: list, options: Options) -> tuple:
     """Its index and separator. It names the reward, and what stands above it is a title."""
     require("".join(lines).strip(), "it is empty")
     require_decoded(lines[0])
-
-    def fit(header: tuple) -> tuple:
-        cells = lines[header[0]].split(header[1])
-        return sum(bool(x.strip()) for x in cells) > 2, has_reward(cells, options)
-
-    return max(((index, separator) for index in range(len(lines)) for separator in "\t;,|"), key=fit)
+    fits = {
+        (index, separator): (sum(map(bool, cells)) > 2, has_reward(cells, options), -index)
+        for separator in "\t;,|"
+        for index, cells in enumerate(csv.reader(lines, delimiter=separator))
+    }
+    return max(fits, key=fits.__getitem__)
 
 
 def decimal_mark(read: Any, names: list, separator: str, options: Options) -> str:
     """That of most numbers which only one mark can explain, as in 22,5. But 1,250 may be either."""
     for rows in (100, None):
-        frame = read(nrows=rows, dtype=object, usecols=names)
+        frame = read(nrows=rows, dtype=object, usecols=set(names))
         cells = {name: list(map(str.strip, column.dropna().unique())) for name, column in frame.items()}
         marked = [x for own in cells.values() for x in own if "e" not in x]
         points, commas = (sum(bool(re.fullmatch(NUMBER[mark], x)) for x in marked) for mark in ".,")

@@ -11,7 +11,7 @@ from ..errors import require, require_size
 from ..roles import numeric_order
 
 
-def unpacked_from(path: Path, encoding: str | None) -> Iterator:
+def unpacked_from(path: Path, encoding: str | None = None) -> Iterator:
     """The name and the text of each: of the file itself, or of the JSON files in a zip that are not hidden."""
     for name, file in members_of(path):
         with io.TextIOWrapper(file, encoding or "utf-8-sig", "replace") as text:
@@ -26,7 +26,7 @@ def members_of(path: Path) -> Iterator:
                 if re.search(r"(?i)(^|/)[^./][^/]*\.jsonl?$", name):
                     yield name, archive.open(name)
     else:
-        yield path.stem, gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb")
+        yield path.stem, gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb")  # noqa: SIM115
 
 
 def require_decoded(line: str) -> None:
