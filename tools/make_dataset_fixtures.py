@@ -1,6 +1,8 @@
 """Writes small datasets, each with the checkpoint of a released cql.py that trained on it.
 
 python tools/make_dataset_fixtures.py CHECKOUT_OF_THE_RELEASE
+
+A case that has its folder stays as its own release wrote it.
 """
 
 import json
@@ -46,6 +48,10 @@ def write_two_formats():
     write_rllib()
 
 
+def csv_with(**columns):
+    return lambda: LOG.assign(**columns).to_csv("data.csv", index=False)
+
+
 CASES = {
     "six-arrays": (lambda: np.savez("data.npz", **CORE, **FLAGS, next_observations=OBS[1:]), {}),
     "no-next-obs": (lambda: np.savez("data.npz", **CORE, **FLAGS), BOUNDS),
@@ -61,6 +67,11 @@ CASES = {
         lambda: LOG.assign(timestamp=TIMES.strftime("%d.%m.%Y %H:%M"))[::-1].to_csv("data.csv", index=False),
         NAMED,
     ),
+    # Release 0.3 guessed how to read these.
+    "error-code": (csv_with(timestamp=TIMES, temp=np.where(ROW == 3, -9999, OBS[:-1, 0])), NAMED),
+    "weekends": (csv_with(timestamp=pd.bdate_range("2026-01-01", periods=12)), NAMED),
+    "two-plants": (csv_with(timestamp=TIMES[ROW // 2], temp=100.5 * (ROW % 2), flow=ROW % 2, unit=ROW % 2 + 1), NAMED),
+    "everyday-word": (csv_with(timestamp=TIMES, valid=ROW != 3), NAMED),
 }
 
 if __name__ == "__main__":
@@ -68,6 +79,8 @@ if __name__ == "__main__":
     import cql
 
     for case, (write, settings) in CASES.items():
+        if (FOLDER / case).exists():
+            continue
         with tempfile.TemporaryDirectory() as scratch:
             os.chdir(scratch)
             write()

@@ -70,7 +70,9 @@ def one_each(cells: Any) -> ndarray:
 
 
 def is_empty(cells: ndarray) -> ndarray:
-    return (cells != cells) | (cells == None if cells.dtype == object else False)  # noqa: E711 (cell by cell)
+    if cells.dtype != object:
+        return cells != cells
+    return np.array([x is None or (isinstance(x, float) and x != x) for x in cells])
 
 
 def labels(cells: ndarray) -> ndarray:

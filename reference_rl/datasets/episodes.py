@@ -103,7 +103,7 @@ def doubt_lasting_terminations(table: Table, terminated: ndarray, breaks: ndarra
     is_meant = "terminated" in table.given or table.about.get("layout") == "apart"
     if repeats.sum() > terminated.sum() / 3 and not is_meant and (table.is_dated or not terminated.all()):
         names = table.roles.get("terminated") or table.roles["done"]
-        problem = f"column {names[0]} stays on after a termination; if the episode goes on, or if each such row is one"
+        problem = f"column {names[0]} stays on after a termination; to ignore it, or to end an episode each time"
         table.doubt(repeats, problem, names, {"terminated": names})
 
 

@@ -15,8 +15,8 @@ def drop_padding(table: Table) -> None:
     if table.mask.any():
         names, order = table.roles["mask"], np.argsort(table.group, kind="stable")
         problem = (  # some libraries call 1 - terminated a mask, and its zeros are real steps
-            f"{names} is 0 in a row with an action or a reward: if it is 1 - terminated, write that column; if it "
-            "marks no rows, or the real ones"
+            f"{names} is 0 in a row with an action or a reward: if it is 1 - terminated, write that column; or else, "
+            "to ignore it, or to confirm it"
         )
         is_step = ~(is_blank(table.action) & is_blank(table.reward))
         table.doubt(table.mask & is_step & ("mask" not in table.given), problem, names, {"mask": names})

@@ -86,12 +86,9 @@ def joined_others(pieces: list) -> dict:
     """Under the first piece's spelling of each name. Where a piece lacks a column, its cells are empty."""
     first = tuple(pieces[0].others)
     respelled = [{[*named(name, first), name][0]: x for name, x in piece.others.items()} for piece in pieces]
-    return {
-        name: concatenated(
-            [own.get(name, np.full(piece.rows, np.nan)) for own, piece in zip(respelled, pieces, strict=True)]
-        )
-        for name in dict.fromkeys(name for own in respelled for name in own)
-    }
+    blanks = [np.broadcast_to(np.nan, piece.rows) for piece in pieces]
+    names = dict.fromkeys(name for own in respelled for name in own)
+    return {x: concatenated([own.get(x, blank) for own, blank in zip(respelled, blanks, strict=True)]) for x in names}
 
 
 def read_others(table: Table, others: dict) -> None:
@@ -103,7 +100,8 @@ def read_others(table: Table, others: dict) -> None:
         for name in table.roles.get(role, []):
             has_effect = (read_ids if role in IDS else read_flag)(table, role, name, others[name])
             if has_effect and is_own_log and role not in table.given and re.fullmatch(EVERYDAY_WORDS, plain(name)):
-                table.doubt(True, f"column {name} has the role {role} only by its name", [name], {role: [name]})
+                problem = f"column {name} has the role {role} only by its name; to ignore it, or to confirm that"
+                table.doubt(True, problem, [name], {role: [name]})
     unread = [name for name in others if name not in sum(table.roles.values(), [])]
     for name in unread:
         with suppress(TypeError):  # a cell holds a list
@@ -136,10 +134,13 @@ def read_flag(table: Table, role: str, name: str, column: ndarray) -> object:
 
     Returns whether the column has any effect. A flag that is never set has one: it says that no episode ends so.
     """
-    x = cells.numbers(column, name, table.place).min(axis=1)
-    is_set = (x != 0) & (x == x)
-    is_odd = np.where(x == x, is_set & (x != 1) & (role not in table.given), ~cells.is_empty(column) | (x == 0).any())
+    x = cells.numbers(column, name, table.place)
+    table.refuse(x.shape[1] > 1 and role != "mask", f"column {name} has several numbers in a row")
+    x = x.min(axis=1)
+    is_set = np.nan_to_num(x) != 0
+    is_odd = np.isnan(x) & (~cells.is_empty(column) | (x == 0).any())
+    is_odd |= is_set & (x != 1) & (role not in table.given)
     table.doubt(is_odd, f"column {name} has the role {role}, but is not 0 or 1 here; if it is no such flag", [name])
-    marked = ~is_set if role == "mask" else is_set  # table.mask is set in the rows that are masked out
+    marked = ~is_set if role == "mask" else is_set  # table.mask marks the padding
     setattr(table, role, getattr(table, role) | marked)
     return role != "mask" or marked.any()

@@ -41,7 +41,7 @@ def stray_codes(table: Table, role: str, index: int, x: ndarray, is_plant_log: b
         is_stray = is_code | is_far(rest[1:-1], 100)
     codes = np.unique(x[is_stray]).astype(str).astype(float).tolist()  # as float32 prints them
     problem = (
-        f"column {name_of(table, role, index)} holds {codes}, far from all the rest; if it is no reading, or is one"
+        f"column {name_of(table, role, index)} holds {codes}, far from all the rest; to leave it out, or to keep it"
     )
     table.doubt(is_stray, problem, {"missing": codes}, {"missing": []})
     return is_code & is_plant_log

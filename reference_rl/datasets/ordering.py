@@ -70,7 +70,8 @@ def best_order(table: Table) -> tuple:
     count, _, rows, restarts, faults = min(candidates, key=lambda x: x[:2])
     problem = (
         f"column {name} should order the rows, but repeats or falls in an episode: if a row is there twice, delete "
-        "one; if plants, envs or runs are interleaved, give their column the role stream; if it is no order, or to sort"
+        "one; if plants, envs or runs are interleaved, give their column the role stream; "
+        "or else, to ignore it, or to sort by it"
     )
     table.doubt(np.isin(np.arange(len(key)), rows[np.roll(faults, 1)]), problem, [name], {"order": [name]})
     return (candidates[0][2], np.zeros_like(restarts)) if count else (rows, restarts)  # a resumed run goes as written
@@ -84,7 +85,7 @@ def compare_keys(table: Table, is_inner: ndarray) -> None:
     for name in others:
         steps = steps_of(table.keys[name]) * is_inner
         breaks = clocks.outages(table, name, is_inner) | (steps < 0)
-        problem = f"the columns {first} and {name} disagree on which row follows this one"
+        problem = f"the columns {first} and {name} disagree on which row follows this one; to choose"
         differs = (steps != 0) & (breaks != (table.gaps | table.restarts))
         table.doubt(differs, problem, {"order": [first]}, {"order": [name]})
         if table.is_counted and plain(name) in SPELLINGS["order"].split():  # a resumed run heeds both

@@ -13,7 +13,8 @@ from .table import Table
 NUMBERS = ("obs", "next_obs", "action", "reward")
 FLAGS = ("terminated", "truncated", "done", "start")
 EXTRAS = (  # of D4RL, d3rlpy, Stable-Baselines, RLlib and Minari
-    "(infos?|metadata)(_.*)?|qpos|qvel|version|discrete_action|episode_returns|type|unroll_id|module_id|weights(_seq_no)?"
+    "(infos?|metadata)(_.*)?|qpos|qvel|version|discrete_action|episode_returns|converted_from|type"
+    "|unroll_id|module_id|weights(_seq_no)?"
     "|action_(logp|prob|dist_inputs)|prev_(actions|rewards)|vf_preds|advantages|value_targets|values_bootstrapped"
     r"|q_values|seq_lens|state_(in|out)(_\d+)?|total_steps|rewards_(sum|mean|std|min|max)|discount"
 )
@@ -97,7 +98,12 @@ def settle_unread(table: Table, unread: list) -> None:
         if role := likely_role(table, name):
             doubtful.append(name)
             remedy[role] = [name] if role == "reward" else [*(table.roles | remedy).get(role, []), name]
-    table.doubt(bool(doubtful), f"the columns {doubtful} have no role, and could change the result", doubtful, remedy)
+    table.doubt(
+        bool(doubtful),
+        f"the columns {doubtful} have no role, and could change the result; to ignore them, or to read them",
+        doubtful,
+        remedy,
+    )
 
 
 def likely_role(table: Table, name: str) -> str | None:

@@ -109,6 +109,12 @@ def test_stacked_episodes(more, kept):
     assert_clean(read("all.npz"), kept=kept)
 
 
+def test_next_observations_show_the_axes_of_episodes_that_are_all_alike():
+    obs = np.float32(np.tile(np.arange(7), (12, 1))[..., None])
+    np.savez("all.npz", **STACKED | {"observations": obs[:, :-1], "next_observations": obs[:, 1:]})
+    assert read("all.npz")["observations"].ravel().tolist() == STEP.ravel().tolist()
+
+
 def test_padded_episodes_need_a_mask():
     padded = {name: np.concatenate([x, 0 * x], axis=1) for name, x in STACKED.items()}
     np.savez("all.npz", **padded)

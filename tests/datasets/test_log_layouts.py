@@ -170,7 +170,7 @@ FILLED = PLAIN.assign(action=PLAIN.action * (PLAIN.step > 0), reward=PLAIN.rewar
 AMBIGUOUS = [
     ("interleaved", interleaved(PLAIN).drop(columns="env_id")),
     ("interleaved", interleaved(PLAIN).drop(columns=["env_id", "episode"]).rename(columns={"step": "time"})),
-    ("no order", PLAIN.drop(columns="step").assign(t=20 + PLAIN.action)),
+    ("column t should order", PLAIN.drop(columns="step").assign(t=20 + PLAIN.action)),
     ("no number or date", PLAIN.drop(columns="step").assign(date="early shift")),
     ("newest came first", PLAIN.drop(columns="step")[::-1]),
     ("comes again", PLAIN.assign(episode=PLAIN.episode % 2, terminated=False).drop(columns=["step", "truncated"])),

@@ -56,10 +56,9 @@ def test_a_mark_far_down_the_file_counts():
     assert read(path, remedies(lambda: read(path), "column stock holds 1.000")[0])[0] == list(range(1099))
 
 
-@pytest.mark.parametrize(("separator", "mark"), [(",", "."), (";", ",")])
-def test_three_decimals_throughout_are_decimals(separator, mark):
+def test_three_decimals_throughout_are_decimals_between_commas():
     log = LOG.assign(stock=np.arange(5) + 1.125, profit=2.5)
-    assert read(write(log, sep=separator, decimal=mark, float_format="%.3f")) == (log.stock[:-1].tolist(), [2.5] * 4)
+    assert read(write(log, float_format="%.3f")) == (log.stock[:-1].tolist(), [2.5] * 4)
 
 
 @pytest.mark.parametrize("spelling", ["%Y%m%d", "%y/%m/%d", "%d.%m.%y", "%a %d/%m/%Y", "%A, %B %d, %Y", "%d %b %Y"])

@@ -14,7 +14,8 @@ from ..options import Options
 from ..roles import assign, has_reward, is_extra, numeric_order
 from ..table import Chunk, row_in
 
-ABOUT = "action_units action_low action_high obs_names action_names obs_keys obs_keys_by_feature converted_from"
+ABOUT = {x: x for x in ("action_units", "obs_names", "action_names", "obs_keys", "obs_keys_by_feature")}
+ABOUT |= {"action_low": "low", "action_high": "high"}
 NpzFile: Any = np.lib.npyio.NpzFile  # which, unless told to, unpickles nothing
 
 
@@ -94,7 +95,7 @@ def episode(datasets: dict, index: int, source: str, options: Options) -> Chunk:
 
 def whole(arrays: dict, path: Path, options: Options) -> Chunk:
     require(not np.any(arrays.get("discrete_action")) or options.action_units == "discrete", DISCRETE)
-    about = {re.sub("action_(?=low|high)", "", x): arrays.pop(x).tolist() for x in ABOUT.split() if x in arrays}
+    about = {key: arrays.pop(name).tolist() for name, key in ABOUT.items() if name in arrays}
     if str(arrays.get("env")).startswith("{"):  # else it is a column of streams
         about["env"] = str(arrays.pop("env"))
     if {"episode_returns", "next_observations", "timeouts"} <= arrays.keys():
@@ -104,7 +105,7 @@ def whole(arrays: dict, path: Path, options: Options) -> Chunk:
     arrays = {name: x for name, x in arrays.items() if x.ndim}
     roles = assign(tuple(arrays), options)
     obs, action, reward = (arrays[roles[role][0]] for role in ("obs", "action", "reward"))
-    if obs.ndim > 2 and reward.shape[1:2] == action.shape[1:2] > (1,):
+    if obs.ndim > 2 and reward.size > len(reward) and reward.shape[:2] == action.shape[:2]:
         arrays, about["layout"] = unstacked(arrays, roles, options), "stacked"
     return Chunk(arrays, partial(row_in, path), about)
 
@@ -114,9 +115,9 @@ def unstacked(arrays: dict, roles: dict, options: Options) -> dict:
     axes = options.columns.get("axes")
     arrays = {name: x.swapaxes(0, 1) if x.ndim > 1 and axes == "steps first" else x for name, x in arrays.items()}
     obs, (episodes, steps) = arrays[roles["obs"][0]], arrays[roles["reward"][0]].shape[:2]
-    if not axes and episodes > 1 and obs.shape[1] == steps:
-        across, along = (np.nanmean(abs(np.diff(np.float64(obs[:64, :64]), axis=axis))) for axis in (0, 1))
-        if across < along:
+    if not axes and episodes > 1 and obs.shape[1] == steps:  # a step's outcome is near the next observation
+        before, after = (arrays[roles.get(role, roles["obs"])[0]][:64, :64] * 1.0 for role in ("obs", "next_obs"))
+        if np.nanmean(abs(after[:-1] - before[1:])) < 0.7 * np.nanmean(abs(after[:, :-1] - before[:, 1:])):
             problem = f"its arrays are shaped [{episodes}, {steps}, ...], and seem to have the steps first"
             options.doubt(problem, {"axes": "steps first"}, {"axes": "episodes first"})
     for name in roles["obs"]:

@@ -36,13 +36,13 @@ def chunks(path: Path, options: Options) -> Iterator:
     for name in names or list(book)[:1]:
         # With an exponent, a fraction's point is beyond doubt. So only the cells of text are a matter of marks.
         sheet = book[name].map(lambda x: f"{x:.17e}" if isinstance(x, float) else x, "ignore")
-        yield from chunks_in(
-            io.StringIO(sheet.to_csv(sep="\t", header=False, index=False)), f"{path}, sheet {name}", options
-        )
+        text = io.StringIO(sheet.to_csv(sep="\t", header=False, index=False))
+        yield from chunks_in(text, f"{path}, sheet {name}", options)
 
 
 def chunks_in(text: Any, source: Any, options: Options) -> Iterator:
-    pd, (header, separator) = extra("pandas"), header_in(list(islice(text, 100)), options)
+    pd = extra("pandas")
+    header, separator = header_in(list(islice(text, 100)), options)
 
     def read(**settings: Any) -> Any:
         text.seek(0)
@@ -52,10 +52,11 @@ def chunks_in(text: Any, source: Any, options: Options) -> Iterator:
     names = {name.strip(): name for name in read(nrows=0)}
     roles = assign(tuple(names), options)
     used = [names[name] for role in (*NUMBERS, "order") for name in roles.get(role, [])]
-    ignored = {name: names.pop(name) for name in set(roles.get("ignore", []))}  # so they are only names
+    ignored = dict.fromkeys(roles.get("ignore", []), ())  # their cells have no say in anything
+    names = {name: x for name, x in names.items() if name not in ignored}
     for name in used:
         if f"{name}.1" in names:  # as pandas calls the second
-            options.doubt(f"it has several columns called {name}: rename one, or for the first", [f"{name}.1"])
+            options.doubt(f"it has several columns called {name}: rename one, or to read the first", [f"{name}.1"])
     mark = options.columns.get("decimal") or decimal_mark(read, used, separator, options)
 
     for frame in read(decimal=mark, chunksize=32_768, dtype_backend="numpy_nullable"):
@@ -68,12 +69,12 @@ def chunks_in(text: Any, source: Any, options: Options) -> Iterator:
         if len(frame):
             for name, cell in frame.iloc[-1].items():
                 if re.fullmatch(TOTAL, str(cell)):
-                    options.doubt(f"line {frame.index[-1]} is a total, by its column {name}: delete it; if not", [name])
+                    options.doubt(
+                        f"line {frame.index[-1]} is a total, by its column {name}: delete it; or if it is none", [name]
+                    )
             columns = {x: with_points(frame[x], mark, options) for x in used}
             columns = {name: as_array(columns.get(x, frame[x])) for name, x in names.items()}
-            yield Chunk(
-                columns | dict.fromkeys(ignored, ()), lambda row, lines=frame.index: f"{source}, line {lines[row]}"
-            )
+            yield Chunk(columns | ignored, lambda row, lines=frame.index: f"{source}, line {lines[row]}")
 
 
 def header_in(lines: list, options: Options) -> tuple:
@@ -97,15 +98,15 @@ def decimal_mark(read: Any, names: list, separator: str, options: Options) -> st
         points, commas = (sum(bool(re.fullmatch(NUMBER[mark], x)) for x in marked) for mark in ".,")
         if points != commas:
             return "." if points > commas else ","
-    # Commas and semicolons have a customary mark. It holds unless whole numbers stand beside those with three decimals.
-    mark = "," if separator == ";" else "."
     for name, own in cells.items():
         unclear = next((x for x in own if re.fullmatch(r"\W?[1-9]\d{0,2}[.,]\d{3}", x)), None)
-        if unclear and (mark not in unclear or separator == "\t" or any(x.lstrip("-").isdigit() for x in own)):
-            problem = f"column {name} holds {unclear}, whose mark may stand for thousands or for decimals"
+        # Between commas, a point is for decimals, unless whole numbers stand beside those with three of them.
+        if unclear and (separator != "," or "," in unclear or any(x.lstrip("-").isdigit() for x in own)):
+            problem = f"column {name} holds {unclear}; to read its mark as for thousands, or as for decimals"
             mark = unclear[-4]
-            options.doubt(problem, {"decimal": ",.".replace(mark, "")}, {"decimal": mark})
-    return mark
+            options.doubt(problem, {"decimal": "," if mark == "." else "."}, {"decimal": mark})
+            return mark
+    return "."
 
 
 def with_points(column: Any, mark: str, options: Options) -> Any:
