@@ -23,7 +23,6 @@ actions. `Agent.update` and `learn` are the algorithm. An env, if there is one, 
 [8] Naik et al. 2024, reward centring, https://arxiv.org/abs/2405.09999
 [9] Andrychowicz et al. 2017, HER, https://arxiv.org/abs/1707.01495, whose code clips targets to the possible returns
 [10] Wiewiora 2003, shaping by a potential only shifts Q, https://arxiv.org/abs/1106.5267
-[11] Hu et al. 2022, the discount factor in offline RL, https://arxiv.org/abs/2206.03383
 
 Shapes: B batch, K steps of a return, P rows in the penalty, S sampled actions, R dataset rows, O observation, A action;
 a leading 2 is the twin critics. Actions lie in [-1, 1] until `to_env_units`. alpha and tau are those of [2].
@@ -77,15 +76,15 @@ class Args(metaclass=WithPresets):
 
     preset: Literal["quick", "paper", "locomotion", "clone"] = "quick"  # a set of defaults; typed flags still win
     conservatism: float = 1.0  # the dial: more stays nearer to the data, less trusts the critic to improve on it
-    cql_weight: float = 0.4  # weight of the conservative term, which is alpha in [1]; 0 switches it off
-    cql_temperature: float = 0.4  # the softness of the term's maximum, and alpha's first value
+    cql_weight: float = 3.0  # weight of the conservative term, which is alpha in [1]; 0 switches it off
+    cql_temperature: float = 0.7  # the softness of the term's maximum, and alpha's first value
     cql_actions: int = 2  # actions from each of the term's three proposals
-    cql_rows: int = 64  # rows of a batch that estimate the term
+    cql_rows: int = 32  # rows of a batch that estimate the term
     lagrange_target: float | None = None  # tune a multiplier on the weight, to hold the term at this: tau in [1]
     bc_updates: int = 0  # first updates in which the actor only clones the data, as in the code of [1]
-    bc_weight: float = 0.1  # weight of cloning beside Q in the actor's loss [6]; 0 in [1]
+    bc_weight: float = 0.05  # weight of cloning beside Q in the actor's loss [6]; 0 in [1]
     relative_bc: bool = False  # multiply bc_weight by the mean |Q| [4], so that Q does not outgrow the cloning
-    gamma: float = 0.95  # discount factor; offline, a nearer horizon adds up fewer of the critic's errors [11]
+    gamma: float = 0.99  # discount factor; the policy looks about 1 / (1 - gamma) steps ahead
     n_step: int = 2  # steps of the data in a target [3]; 1 in [1]
     peng_lambda: float = 0.7  # how far a target trusts the data's next step over the critic [3]
     tau: float = 0.02  # how far each update moves the targets
@@ -95,8 +94,8 @@ class Args(metaclass=WithPresets):
     momentum: float = 0.5  # Adam's beta1. The critics push Q down wherever the actor goes, and at 0.9 both overshoot
     actor_decay: float = 0.0  # AdamW's weight decay, against an actor that learns a small dataset's noise [7]
     anneal_lr: Literal["none", "linear"] = "linear"  # bring the rates to 0 at the budget's end
-    target_entropy: float | None = -2.5  # the entropy that alpha aims at; None is minus the action size, as in [2]
-    min_log_std: float = -3.8  # the policy's least log std; if lower, a noiseless log can make alpha soar
+    target_entropy: float | Literal["narrow"] | None = "narrow"  # alpha's aim; by dimension, narrow is -10, None -1
+    min_log_std: float = -5.0  # the policy's least log std, as in the code of [1]
     hidden_sizes: tuple[int, ...] = (64, 64)  # widths of all networks
     critic_sizes: tuple[int, ...] | None = None  # other widths for the critics, which are most of the cost
     layer_norm: bool = True  # LayerNorm in the critics [5]
@@ -152,9 +151,9 @@ PRESETS: dict[str, dict] = {
     "locomotion": dict(cql_weight=0.4, cql_temperature=0.04, bc_weight=0.01, relative_bc=True, n_step=5,
                        peng_lambda=0.9, hidden_sizes=(256, 256), critic_sizes=(128, 128), actor_decay=0.1,
                        center_rewards=False, clip_targets=False, target_entropy=None, min_log_std=-5.0,
-                       eval_every=10, gamma=0.999),  # at 0.99, a fall costs too little to be avoided
+                       cql_rows=64, eval_every=10, gamma=0.999),  # at 0.99, a fall costs too little to be avoided
     "clone": dict(bc_updates=10**15, cql_weight=0.0, cql_rows=1, n_step=1, critic_sizes=(1,),  # the critics go unused
-                  cql_temperature=0.12, target_entropy=None),  # alpha's first value and its aim
+                  cql_temperature=0.12, target_entropy=None, min_log_std=-3.8),  # with no critic, these set the noise
 }
 # fmt: on
 
@@ -180,7 +179,7 @@ class Actor(nn.Module):
     def forward(self, obs: Tensor) -> tuple[Tensor, Tensor]:  # [..., O] -> mean and log_std before the tanh, [..., A]
         output = self.net(obs.flatten(end_dim=-2))  # as [rows, O], which layers such as batch norm expect
         mean, log_std = output.view(*obs.shape[:-1], output.shape[-1]).chunk(2, dim=-1)
-        return mean, log_std.clamp(self.min_log_std, 2)  # from -5 in the code of [1]
+        return mean, log_std.clamp(self.min_log_std, 2)
 
 
 class TwinCritic(nn.Module):
@@ -219,7 +218,8 @@ class Agent(nn.Module):
         self.reward_unit = nn.Buffer(torch.ones(()))  # Q = q_offset + reward_unit * what a critic gives
         self.q_offset = nn.Buffer(torch.zeros(()))
         self.q_range = nn.Buffer(torch.tensor([-math.inf, math.inf]), persistent=False)  # what the rewards allow
-        self.target_entropy = -action_size if args.target_entropy is None else args.target_entropy
+        named: dict = {None: -action_size, "narrow": -10 * action_size}  # [2]'s keeps a policy off an on-off log
+        self.target_entropy = named.get(args.target_entropy, args.target_entropy)
 
         self.actor = Actor(obs_size, action_size, args)
         self.critic = TwinCritic(obs_size, action_size, args)
@@ -250,7 +250,7 @@ class Agent(nn.Module):
         gap = (self.soft_maximum(obs[rows], policies) - q[:, rows]).mean(dim=1)  # [2]
         critic_loss = (args.cql_weight * multiplier * gap + (q - y).square().mean(dim=1)).sum()
         self.critic_optimizer.zero_grad()
-        critic_loss.backward()
+        critic_loss.backward(inputs=list(self.critic.parameters()))
         self.critic_optimizer.step()
 
         # The actor: maximise Q + alpha * entropy, as in [2]. Cloning maximises log pi of the data's action.
@@ -280,8 +280,9 @@ class Agent(nn.Module):
                 log_value.clamp_(-math.log(1e6), math.log(1e6))
 
         soft_update(self.target_critic, self.critic, args.tau)
-        metrics = {"qf_loss": critic_loss, "actor_loss": actor_loss, "cql_gap": gap.mean(), "entropy": entropy}
-        metrics |= {"alpha": alpha, "cql_multiplier": multiplier}
+        metrics = {"actor_loss": actor_loss, "entropy": entropy, "alpha": alpha}
+        if args.preset != "clone":
+            metrics |= {"qf_loss": critic_loss, "cql_gap": gap.mean(), "cql_multiplier": multiplier}
         return {f"losses/{name}": x.detach() for name, x in metrics.items()}
 
     def target(self, batch: Batch, next_obs: Tensor, next_action: Tensor) -> Tensor:  # [K, B, O], [K, B, A] -> [B]
@@ -323,21 +324,25 @@ class Agent(nn.Module):
         terms = self.critic(obs, action) / self.args.cql_temperature - log_density
         return self.args.cql_temperature * (terms.logsumexp(dim=1) - math.log(len(action)))
 
+    def unscaled_q(self, obs: Tensor, action: Tensor) -> Tensor:  # the lower twin, in the data's unit of reward
+        return self.q_offset + self.reward_unit * self.critic(obs, action).amin(dim=0)
+
     def forward(self, obs: Tensor) -> Tensor:  # the greedy policy, from raw observations to actions in the env's units
         return self.to_env_units(self.actor(self.normalize(obs))[0].tanh())
 
     @torch.no_grad()
     def predict(self, obs: Any) -> np.ndarray:  # forward in numpy, for flat observations [B, O], one [O], or a table
-        obs = by_name(obs, self.args.obs_names)
+        obs = by_name(obs, self.args.obs_names, self.args)
         action = self(self.normalize.as_batch(obs)).cpu().numpy()
         return action[0] if np.ndim(obs) == 1 else action
 
     @torch.no_grad()
     def q_values(self, obs: Any, action: Any) -> np.ndarray:  # in the data's units; one row is broadcast
-        obs, action = by_name(obs, self.args.obs_names), by_name(action, self.args.action_names)
+        args = self.args
+        require(args.preset != "clone", "--preset clone learns no Q")
+        obs, action = by_name(obs, args.obs_names, args), by_name(action, args.action_names, args)
         states, actions = self.normalize(self.normalize.as_batch(obs)), self.to_env_units.inverse(action)
-        q = self.critic(states, actions.expand(max(len(states), len(actions)), -1)).amin(dim=0)
-        values = (self.q_offset + self.reward_unit * q).cpu().numpy()
+        values = self.unscaled_q(states, actions.expand(max(len(states), len(actions)), -1)).cpu().numpy()
         return values[0] if np.ndim(obs) == 1 and len(values) == 1 else values
 
 
@@ -359,7 +364,7 @@ def learn(args: Args, data: "Dataset", agent: Agent, run: "Run") -> None:
         run.steps += 1
 
         if run.steps % 100 == 0 or run.steps == run.budget:
-            require_finite(loss=float(metrics["losses/qf_loss"] + metrics["losses/actor_loss"]))
+            require_finite(loss=float(sum(metrics.values())))
             run.log(metrics | {"charts/learning_rate": lr_factor * args.critic_lr})
             run.log({"charts/SPS": run.steps / run.train_seconds()})
         if run.steps % args.updates_per_iter == 0:
@@ -448,14 +453,16 @@ def report_q(agent: Agent, data: "Dataset", run: "Run") -> None:
     stride = math.ceil(len(data.columns["obs"]) / 4096)  # at most 4,096 rows, spread evenly over the data
     obs, action = agent.normalize(data.columns["obs"][::stride]), data.columns["action"][::stride]
     greedy = agent.actor(obs)[0].tanh()
-    scaled_q = agent.critic(obs, torch.stack([action, greedy])).amin(dim=0).mean(dim=1)
-    q = (agent.q_offset + agent.reward_unit * scaled_q).tolist()
-    figures = {"q_data": q[0], "q_policy": q[1], "action_distance": float((greedy - action).abs().mean())}
+    figures = {"action_distance": float((greedy - action).abs().mean())}
+    run.result |= {"q_data": None, "q_policy": None, "diverged": False}
+    if agent.args.preset != "clone":
+        q = agent.unscaled_q(obs, torch.stack([action, greedy])).mean(dim=1).tolist()
+        figures |= {"q_data": q[0], "q_policy": q[1]}
+        low, high = agent.q_range.tolist()
+        margin = float(agent.reward_unit) + 0.05 * (high - low)
+        run.result["diverged"] = q[0] < low - margin or max(q) > high + margin  # off the data, Q is meant to be low
     run.log({f"losses/{name}": x for name, x in figures.items()})
     run.result |= figures
-    low, high = agent.q_range.tolist()
-    margin = float(agent.reward_unit) + 0.05 * (high - low)
-    run.result["diverged"] = min(q) < low - margin or max(q) > high + margin
 
 
 class Normalizer(nn.Module):
@@ -484,14 +491,16 @@ class Normalizer(nn.Module):
         return torch.as_tensor(rows, device=self.mean.device)
 
 
-def by_name(values: Any, names: tuple[str, ...]) -> Any:
+def by_name(values: Any, names: tuple[str, ...], args: Args) -> Any:
     """A DataFrame, one of its rows or a dict gives its columns in the order of the names. An array stays as it is."""
     is_one_column = str(getattr(values, "name", "")) in names  # a Series that is a column, and not a row
     if names and hasattr(values, "keys") and not is_one_column:
         columns = {str(key).strip().lower(): x for key, x in values.items()}
         require(all(name.lower() in columns for name in names), f"need the columns {names}")
         values = np.stack([values[name] if name in values else columns[name.lower()] for name in names], axis=-1)
-    require(np.isfinite(np.asarray(values, np.float32)).all(), "an observation or action is NaN or infinite")
+    numbers, missing = np.asarray(values, np.float32), np.float32(json.loads(args.columns).get("missing", []))
+    require(np.isfinite(numbers).all(), "an observation or action is NaN or infinite")
+    require(not np.isin(numbers, missing).any(), "an observation or action is a number that stands for no reading")
     return values
 
 
@@ -709,11 +718,13 @@ FREE_ON_RESUME = {
 }  # fmt: skip
 
 
+@torch.no_grad()
 def fingerprint(agent: Agent) -> list[float]:
     """The agent's answers to a few fixed observations. A script that gives other answers must not open its run."""
-    obs = np.sin(np.arange(4 * agent.spaces["obs_size"])).reshape(4, -1)
-    action = agent.predict(obs)
-    return np.append(action, agent.q_values(obs, np.nan_to_num(action))).tolist()
+    obs = agent.normalize.as_batch(np.sin(np.arange(4 * agent.spaces["obs_size"])).reshape(4, -1))
+    action = agent(obs).cpu().numpy()
+    q = agent.unscaled_q(agent.normalize(obs), agent.to_env_units.inverse(action))
+    return np.append(action, q.cpu().numpy()).tolist()
 
 
 def conventions(agent: Agent) -> dict:

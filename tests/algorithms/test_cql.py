@@ -106,7 +106,9 @@ def test_the_penalty_lowers_q_away_from_the_data():
     assert gaps[0] == pytest.approx(-1, abs=0.25) and gaps[0] + 0.2 < gaps[1] < gaps[2] - 0.5
 
 
-@pytest.mark.parametrize("settings", [{"bc_weight": 0.0}, {"cql_weight": 0.0}, {"bc_updates": 10**6}], ids=str)
+@pytest.mark.parametrize(
+    "settings", [{"bc_weight": 0.0}, {"cql_weight": 0.0, "bc_weight": 1.0}, {"bc_updates": 10**6}], ids=str
+)
 def test_the_policy_stays_near_the_data_in_the_envs_units(settings):
     data = bandit(np.append(np.random.default_rng(0).normal(70, 2, 500), [0, 100, 100.00001]))
     result = train(cql, 8, dataset=data, action_low=(0,), action_high=(100,), **settings, **QUICK)
@@ -137,6 +139,35 @@ def test_predict_takes_names_in_any_case_and_order():
     close(agent.q_values(table, {"power": [0.1, 0.2]}), agent.q_values(rows, [[0.1], [0.2]]), 0)
     with pytest.raises(cql.BadInput, match="need the columns"):
         agent.predict({"temp": [1.0]})
+
+
+@pytest.mark.parametrize("code", [-9999, -999.9, 0])
+def test_a_number_that_stands_for_no_reading_is_refused(code):
+    data = bandit(np.linspace(-1, 1, 20), observations=np.append(np.linspace(1, 2, 19), code))
+    result = train(cql, 1, updates_per_iter=2, dataset=data, columns=f'{{"missing": [{code}]}}')
+    agent = cql.load(result["run_dir"])
+    assert np.isfinite(agent.q_values([1.5], agent.predict([1.5])))
+    with pytest.raises(cql.BadInput, match="no reading"):
+        agent.predict([[1.5], [code]])
+    for obs, action in ((code, 0.5), (1.5, code)):
+        with pytest.raises(cql.BadInput, match="no reading"):
+            agent.q_values([obs], [action])
+
+
+@pytest.mark.parametrize(("settings", "aim"), [({}, -30), ({"target_entropy": None}, -3), ({"target_entropy": -2}, -2)])
+def test_the_entropys_target_is_by_dimension_unless_it_is_a_number(settings, aim):
+    assert cql.Agent(cql.Args(**settings), SPACES).target_entropy == aim
+
+
+def test_cloning_reports_no_q():
+    result = train(cql, dataset=bandit(np.linspace(-1, 1, 20)), preset="clone", cql_rows=1)
+    assert (result["q_data"], result["q_policy"], result["diverged"]) == (None, None, False)
+    close(result["action_distance"], 0.53, 0.05)
+    agent = cql.load(result["run_dir"])
+    with pytest.raises(cql.BadInput, match="learns no Q"):
+        agent.q_values([0.0], [0.0])
+    metrics = cql.Agent(agent.args, SPACES).update(random_batch(), only_clone=True)
+    assert metrics.keys() == {"losses/actor_loss", "losses/entropy", "losses/alpha"}
 
 
 def test_the_rate_falls_to_zero_over_the_budget():

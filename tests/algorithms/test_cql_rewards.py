@@ -5,7 +5,6 @@ import sys
 
 import numpy as np
 import pytest
-import torch
 
 import cql
 
@@ -37,7 +36,7 @@ def test_the_same_task_gives_the_same_policy(factor, constant, terminals):
     _, plain = train(write_log(REWARDS, terminals), 20)
     _, changed = train(write_log(factor * REWARDS + constant, terminals), 20)
     np.testing.assert_allclose(changed.predict(OBS), plain.predict(OBS), atol=2e-3)
-    q = (changed.q_values(OBS, ACTIONS) - constant / (1 - 0.95)) / factor
+    q = (changed.q_values(OBS, ACTIONS) - constant / (1 - 0.99)) / factor
     np.testing.assert_allclose(q, plain.q_values(OBS, ACTIONS), atol=0.02)
 
 
@@ -48,7 +47,8 @@ def test_a_constant_still_counts_where_episodes_terminate(reward):
     The conservative term is off, since it lowers Q by design.
     """
     log = write_log(np.full(ROWS, reward), ACTIONS[:, 0] > 0, obs=np.zeros((ROWS, 1)))
-    _, agent = train(log, 300, gamma=0.5, n_step=1, conservatism=0.3, critic_lr=0.01, cql_weight=0.0)
+    settings = {"gamma": 0.5, "n_step": 1, "conservatism": 0.3, "critic_lr": 0.01, "cql_weight": 0.0}
+    _, agent = train(log, 300, columns='{"terminated": "terminals"}', **settings)
     q_going_on, q_ending = agent.q_values(np.zeros(1), np.array([[-0.6], [0.6]]))
     assert q_ending == pytest.approx(reward, abs=0.15)
     assert q_going_on == pytest.approx(2 if reward > 0 else -1.5, abs=0.2)
@@ -71,7 +71,7 @@ def test_a_tiny_cost_does_not_set_the_unit_of_uncentred_rewards():
 @pytest.mark.parametrize("reward", [0.0, 18.3])
 def test_equal_rewards_have_their_true_value(reward):
     result, _ = train(write_log(np.full(ROWS, reward)), 40)
-    assert result["q_data"] == pytest.approx(20 * reward, rel=0.01, abs=0.3)
+    assert result["q_data"] == pytest.approx(100 * reward, rel=0.01, abs=0.3)
     assert not result["diverged"]
 
 
@@ -96,15 +96,13 @@ def test_clipping_keeps_the_term_from_dragging_q_below_all_returns(clip_targets)
     assert (result["q_data"] > -1) == clip_targets, result  # no return is below 0
 
 
-@pytest.mark.parametrize(("settings", "soars"), [({}, False), ({"min_log_std": -5.0}, True)], ids=str)
-def test_the_narrowest_policy_meets_the_entropys_target(settings, soars):
-    """A noiseless log pulls the policy as narrow as it can get. Below the target, alpha would rise without end."""
-    agent = cql.Agent(cql.Args(**settings), {"obs_size": 1, "low": [-1.0], "high": [1.0], "dtype": "float32"})
-    agent.actor.net[-1].weight.data.zero_()
-    agent.actor.net[-1].bias.data = torch.tensor([0.0, -100.0])
-    noise = torch.randn(10_000, 1, generator=torch.Generator().manual_seed(0))
-    _, log_prob = cql.tanh_gaussian(*agent.actor(torch.zeros(10_000, 1)), noise)
-    assert (-log_prob.mean() < agent.target_entropy) == soars
+def test_a_low_q_off_the_data_is_no_divergence(monkeypatch):
+    """On a log without noise, the conservative term rightly puts any other action below all possible returns."""
+    plain = cql.TwinCritic.forward
+    monkeypatch.setattr(cql.TwinCritic, "forward", lambda *x: plain(*x) - 1e4 * (x[2][..., 0] != 0))
+    result, _ = train(write_log(REWARDS, actions=np.zeros((ROWS, 1))), 1)
+    assert result["q_policy"] < 100 * REWARDS.min() < result["q_data"]
+    assert result["diverged"] is False
 
 
 @pytest.mark.parametrize("error", [-1e4, 1e4])

@@ -285,7 +285,7 @@ def test_wsrl_resumes_with_its_play_and_refuses_a_run_that_does_not_fit():
     offline, _ = trained(cql, cql, 1, **env)
     settings = {"preset": "online", "init_from": offline["run_dir"], "warmup_steps": 30, "utd_ratio": 1, **env}
     for change, cause in (
-        ({"gamma": 0.5}, "--gamma 0.95"),
+        ({"gamma": 0.5}, "--gamma 0.99"),
         (probe(cql, action="narrow"), "action bounds"),
         ({"init_from": None}, "--init-from"),
         ({"dataset": "log.npz"}, "drop --dataset"),
