@@ -67,33 +67,34 @@ class Args(metaclass=WithPresets):
     """Train PPO on a Gymnasium env with discrete or continuous actions."""
 
     preset: Literal["quick", "paper", "cleanrl", "rllib", "mujoco"] = "quick"  # a set of defaults; typed flags win
-    learning_rate: float = 5e-3  # the rate that the schedulers multiply
+    learning_rate: float = 1.3e-3  # the rate that the schedulers multiply
     lr_const_factor: float = 0.9  # ConstantLR: the factor during the first iterations
     lr_const_iters: int = 10  # ConstantLR: how many iterations those are
     lr_exp_decay: float | None = None  # ExponentialLR: each iteration's factor; None is 0.99, or slower if long
     lr_warmup_iters: int = 0  # LinearLR: iterations in which the rate climbs to its full size
     anneal_lr: Literal["none", "linear", "cosine"] = "none"  # bring the rate to 0 at the budget's end
-    gamma: float = 0.99  # discount factor
+    gamma: float = 0.995  # discount factor
     gae_lambda: float = 0.95  # 0 trusts the critic after one step, 1 sums the real rewards
     clip_coef: float = 0.2  # how far the probability ratio may leave 1 and still gain
     ent_coef: float = 0.0  # weight of the entropy bonus
     vf_coef: float = 0.5  # weight of the value loss, which has no factor 1/2
     clip_vloss: bool = False  # clip the value's change by clip_coef too [2]
-    num_steps: int = 32  # steps of each env in a rollout
-    update_epochs: int = 4  # passes over a rollout
-    num_minibatches: int = 4  # updates in a pass
-    target_kl: float | None = None  # end an iteration's updates once the policy has moved this far
+    num_steps: int = 128  # steps of each env in a rollout
+    update_epochs: int = 10  # passes over a rollout
+    num_minibatches: int = 8  # updates in a pass
+    target_kl: float | None = 0.02  # end an iteration's updates once the policy has moved this far
     max_grad_norm: float | None = 0.5  # the gradient is clipped to this norm [2]
     normalize_obs: bool = True  # standardise observations by running statistics [2]
     normalize_returns: bool = True  # the critic learns returns that are standardised likewise [3]
     norm_adv: bool = True  # standardise a rollout's advantages [3]
     hidden_sizes: tuple[int, ...] = (64, 64)  # widths of both networks
     activation: Literal["tanh", "relu", "linear"] = "tanh"  # of the hidden layers
+    hidden_gain: float = 0.8  # the scale of their first weights; if small, the networks start nearly linear
     share_layers: bool = False  # let the actor and the critic share their hidden layers
 
     env_id: str = "CartPole-v1"  # a registered id, or module:Id for your own
     env_kwargs: str = "{}"  # a JSON object for the env's constructor
-    num_envs: int = 32  # envs stepped side by side
+    num_envs: int = 16  # envs stepped side by side
     subprocess_envs: bool = False  # give each env a process, which pays for slow envs
     total_timesteps: Annotated[int, tyro.conf.arg(aliases=["--stop-timesteps"])] = 150_000  # env steps, all envs added
     stop_iters: int | None = None  # a second limit, in iterations
@@ -120,19 +121,21 @@ class Args(metaclass=WithPresets):
 
 
 # fmt: off
-PLAIN = dict(lr_const_iters=0, lr_exp_decay=1.0, normalize_obs=False, normalize_returns=False)
+USUAL = dict(gamma=0.99, target_kl=None, hidden_gain=math.sqrt(2))
+PLAIN = dict(USUAL, lr_const_iters=0, lr_exp_decay=1.0, anneal_lr="linear", normalize_returns=False)
 PRESETS: dict[str, dict] = {
     "quick": {},
     "paper": dict(PLAIN, learning_rate=3e-4, num_envs=1, num_steps=2048, update_epochs=10, num_minibatches=32,
-                  norm_adv=False, max_grad_norm=None, total_timesteps=1_000_000, eval_every=10),  # [1], Table 3
-    "cleanrl": dict(PLAIN, learning_rate=2.5e-4, anneal_lr="linear", num_envs=4, num_steps=128, ent_coef=0.01,
-                    vf_coef=0.25, clip_vloss=True, total_timesteps=500_000, eval_every=50),  # its value loss has a 1/2
-    "rllib": dict(learning_rate=0.03, update_epochs=6, vf_coef=0.01, hidden_sizes=(32,), activation="linear",
-                  share_layers=True, gae_lambda=1.0, clip_coef=0.3, num_steps=125, total_timesteps=248_000,
-                  eval_every=1, lr_exp_decay=0.99),  # its example of chained schedulers
-    "mujoco": dict(learning_rate=6e-4, lr_exp_decay=1.0, anneal_lr="linear", gae_lambda=0.9, hidden_sizes=(128, 128),
-                   activation="relu", num_envs=16, num_steps=128, update_epochs=8, num_minibatches=8,
-                   total_timesteps=999_424, eval_every=50),
+                  max_grad_norm=None, total_timesteps=1_000_000, eval_every=10),  # [1], Table 3, and its code [2]
+    "cleanrl": dict(PLAIN, learning_rate=2.5e-4, num_envs=4, num_steps=128, update_epochs=4, num_minibatches=4,
+                    normalize_obs=False, ent_coef=0.01, clip_vloss=True, total_timesteps=500_000, eval_every=50,
+                    vf_coef=0.25),  # its value loss has a 1/2
+    "rllib": dict(USUAL, learning_rate=0.03, update_epochs=6, num_minibatches=4, vf_coef=0.01, hidden_sizes=(32,),
+                  activation="linear", share_layers=True, gae_lambda=1.0, clip_coef=0.3, num_envs=32, num_steps=125,
+                  total_timesteps=248_000, eval_every=1, lr_exp_decay=0.99),  # its example of chained schedulers
+    "mujoco": dict(USUAL, learning_rate=6e-4, lr_exp_decay=1.0, anneal_lr="linear", gae_lambda=0.9,
+                   hidden_sizes=(128, 128), activation="relu", num_envs=16, num_steps=128, update_epochs=8,
+                   num_minibatches=8, total_timesteps=999_424, eval_every=50),
 }
 # fmt: on
 
@@ -430,7 +433,7 @@ def hidden_layers(in_size: int, args: Args) -> nn.Sequential:
     activation = {"tanh": nn.Tanh, "relu": nn.ReLU, "linear": nn.Identity}[args.activation]
     layers = nn.Sequential()
     for before, after in pairwise((in_size, *args.hidden_sizes)):
-        layers.extend([linear(before, after, gain=math.sqrt(2)), activation()])
+        layers.extend([linear(before, after, gain=args.hidden_gain), activation()])
     return layers
 
 
@@ -711,6 +714,7 @@ def conventions(agent: Agent) -> dict:
 
 def upgrade_checkpoint(saved: dict) -> None:
     saved["args"].pop("native_envs", None)  # a flag of earlier releases
+    saved["args"].setdefault("hidden_gain", math.sqrt(2))  # as it was before the flag
 
 
 # ---- Runs: logs, checkpoints and the command line. Nothing from here on depends on the algorithm. ----

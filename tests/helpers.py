@@ -27,11 +27,12 @@ SCRIPTS = (ddpg, cql, ppo_central_critic, ppo_lr_schedule)
 ONLINE, PPOS = (ddpg, ppo_central_critic, ppo_lr_schedule), (ppo_central_critic, ppo_lr_schedule)
 PLUMBING = (ddpg, ppo_central_critic)  # it is the same text in all four, so the two most unlike scripts test it
 ENVIRONMENT = {**os.environ, "PYTHONPATH": f"{ROOT / 'tests'}{os.pathsep}{ROOT}", "OMP_NUM_THREADS": "1"}
+FEW_LARGE_STEPS = {"learning_rate": 5e-3, "update_epochs": 4, "target_kl": None}
 SMALL = {  # one iteration, or ddpg's warm-up, is UNIT steps
     ddpg: {"learning_starts": 40, "batch_size": 32, "num_envs": 2},
     cql: {"updates_per_iter": 40, "batch_size": 32, "cql_rows": 8, "random_steps": 200},
     ppo_central_critic: {"num_envs": 2, "num_steps": 20, "num_minibatches": 2},
-    ppo_lr_schedule: {"num_envs": 2, "num_steps": 20, "num_minibatches": 2},
+    ppo_lr_schedule: {"num_envs": 2, "num_steps": 20, "num_minibatches": 2} | FEW_LARGE_STEPS,
 }
 UNIT = 40
 
@@ -176,7 +177,7 @@ def wait_for(condition, seconds=120):
 
 
 def checkpoint(run_dir, name="checkpoint.pt"):
-    return torch.load(Path(run_dir, name), weights_only=True)
+    return torch.load(Path(run_dir, name), "cpu", weights_only=True)
 
 
 def weights(run_dir):

@@ -19,7 +19,7 @@ class Family:
     prefers_discrete: bool = False
 
 
-PPO_TUNING = {"learning_rate": 5e-3, "anneal_lr": "linear", "update_epochs": 4, "num_minibatches": 2}
+PPO_TUNING = {"learning_rate": 5e-3, "anneal_lr": "linear", "update_epochs": 4, "num_minibatches": 2, "target_kl": None}
 
 DDPG = Family(
     name="ddpg",

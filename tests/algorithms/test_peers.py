@@ -81,7 +81,7 @@ def test_ppo_agrees_with_stable_baselines3(env_id):
     model = sb3.PPO("MlpPolicy", envs, 1e-2, n_steps=8, batch_size=32, n_epochs=2, **settings)
     model.set_logger(sb3.common.logger.configure(format_strings=[]))
     same = {"learning_rate": 1e-2, "update_epochs": 2, "num_minibatches": 1, "ent_coef": 0.1, "norm_adv": False}
-    args = ppo.Args(env_id=env_id, hidden_sizes=(8,), normalize_returns=False, **same)
+    args = ppo.Args(env_id=env_id, hidden_sizes=(8,), normalize_returns=False, gamma=0.99, target_kl=None, **same)
     agent, policy = ppo.Agent(args, ppo.make_env(args).spaces), model.policy
     theirs = [policy.mlp_extractor.policy_net, policy.action_net, policy.mlp_extractor.value_net, policy.value_net]
     theirs = [*policy.parameters(recurse=False), *(x for module in theirs for x in module.parameters())]

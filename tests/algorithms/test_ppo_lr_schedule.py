@@ -5,7 +5,7 @@ import torch
 from torch import tensor
 
 import ppo_lr_schedule as ppo
-from helpers import close
+from helpers import ROOT, close
 
 
 def test_gae():
@@ -55,6 +55,19 @@ def test_the_distributions_match_torch():
     log_prob, entropy = head.log_prob_and_entropy(output, 2 * output)
     close(log_prob, normal.log_prob(2 * output).sum(1), 1e-4)
     close(entropy, normal.entropy().sum(1).mean())
+
+
+def test_the_paper_preset_has_the_settings_of_the_authors_code():
+    expected = {"learning_rate": 3e-4, "anneal_lr": "linear", "lr_const_iters": 0, "lr_exp_decay": 1, "gamma": 0.99}
+    expected |= {"num_envs": 1, "num_steps": 2048, "update_epochs": 10, "num_minibatches": 32, "gae_lambda": 0.95}
+    expected |= {"normalize_obs": True, "norm_adv": True, "normalize_returns": False}
+    expected |= {"target_kl": None, "max_grad_norm": None, "hidden_gain": 2**0.5}
+    assert expected.items() <= vars(ppo.Args(preset="paper")).items()
+
+
+def test_a_stored_run_keeps_the_defaults_of_its_release():
+    args = ppo.Args(resume=ROOT / "tests/fixtures/format-4/release-0.3.0/ppo_lr_schedule")
+    assert (args.learning_rate, args.gamma, args.target_kl, args.hidden_gain) == (5e-3, 0.99, None, 2**0.5)
 
 
 @pytest.mark.slow

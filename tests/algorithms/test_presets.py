@@ -27,6 +27,7 @@ SHORT_RUNS = {  # each passes through episodes' ends, and down its schedule
         "stop_iters": 2,
     },
     "ppo_lr_schedule cleanrl": {"stop_iters": 2},
+    "ppo_lr_schedule rllib": {"num_steps": 16, "stop_iters": 2},
     "ppo_central_critic mpe": {"share_parameters": True, "stop_iters": 2},
     "cql locomotion": {"random_steps": 500, "updates_per_iter": 10, "stop_iters": 1},
 }

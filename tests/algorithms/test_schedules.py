@@ -109,7 +109,7 @@ def test_a_scheduler_that_sets_the_rate_works_alone_and_resumes(monkeypatch):
     close(logged(result, "charts/learning_rate"), [1e-4, 2e-4, 3e-4, 4e-4, 5e-4], 1e-10)
 
 
-@pytest.mark.parametrize(("steps", "num_envs"), [(25_000, 32), (150_000, 32), (150_000, 1), (10**6, 32), (10**9, 1)])
+@pytest.mark.parametrize(("steps", "num_envs"), [(25_000, 16), (150_000, 16), (150_000, 1), (10**6, 16), (10**9, 1)])
 def test_the_default_chain_leaves_a_rate_for_any_budget(steps, num_envs):
     args = ppo.Args(total_timesteps=steps, num_envs=num_envs)
     _, iterations = ppo.plan_iterations(args)

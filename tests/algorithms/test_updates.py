@@ -179,7 +179,7 @@ def test_cloning_in_the_actors_loss(only_clone, relative, share_of_q, share_of_c
 
 def tiny_ppo(script, **settings):
     """The logits are (0, s * log 3), and V = 1 + 2 s."""
-    args = script.Args(hidden_sizes=(1,), activation="linear", learning_rate=0.1, **settings)
+    args = script.Args(hidden_sizes=(1,), activation="linear", learning_rate=0.1, target_kl=None, **settings)
     learner = ppo.Agent(args, TWO) if script is ppo else central.Agent(args, {"solo": TWO}).learners[0]
     assign(learner, [1, 0] + [0, math.log(3), 0, 0] + [1, 0] + [1, 0])
     learner.return_stats.observe(tensor([[-1.0], [3]]))
@@ -276,8 +276,9 @@ def test_a_rollout_becomes_a_batch(script, monkeypatch):
     assert count == 0 and learner.normalize.count == 5  # observations count only after the epochs
 
 
-def test_the_papers_ppo_standardises_nothing(monkeypatch):
-    agent = tiny_ppo(ppo, preset="paper", gamma=0.5, gae_lambda=0.5)  # so V = s
+def test_ppo_can_standardise_nothing(monkeypatch):
+    off = {"normalize_obs": False, "normalize_returns": False, "norm_adv": False}
+    agent = tiny_ppo(ppo, **off, gamma=0.5, gae_lambda=0.5)  # so V = s
     agent.normalize.observe(tensor([[5.0], [9]]))
     seen = batches_of([agent], monkeypatch)
     agent.learn(five_steps(ppo), lr_factor=1.0)

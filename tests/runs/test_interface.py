@@ -90,8 +90,9 @@ def test_a_preset_swaps_the_defaults_and_typed_flags_win(script, preset, capsys)
 @each(SCRIPTS)
 def test_a_preset_that_is_put_in_afterwards_is_refused_with_the_call(script):
     assert dataclasses.replace(script.Args(preset="paper"), seed=2) == script.Args(preset="paper", seed=2)
+    args = script.Args(**small(script, eval_every=script.Args.eval_every))  # most settings must be the defaults
     with pytest.raises(script.BadInput, match=r"Args\(preset="):
-        script.train(dataclasses.replace(script.Args(**small(script)), preset="paper"))
+        script.train(dataclasses.replace(args, preset="paper"))
 
 
 def test_one_matching_value_does_not_pass_for_the_preset():
