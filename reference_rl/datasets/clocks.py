@@ -75,8 +75,9 @@ def doubt_several_plants(table: Table) -> None:
             is_calendar = usual(steps) % DAY == 0 and is_even(ticks)  # as a weekday is
             if is_even(steps) and not is_calendar:
                 is_smoother = roughness(by_plant, steps >= 0) < 0.7 * roughness(by_time, turns)
-                problem = f"column {name} may tell plants apart; to split the log by it, or not to"
-                table.doubt(is_smoother or not is_even(ticks), problem, {"stream": [name]}, [name])
+                problem = f"column {name} may tell plants apart; to split the log by it, to ignore it, or to sort by it"
+                remedies = {"stream": [name]}, [name], {"order": [*table.roles["order"], name]}
+                table.doubt(is_smoother or not is_even(ticks), problem, *remedies)
                 if is_smoother:
                     table.stream = plant
                     return
@@ -129,7 +130,11 @@ def outages(table: Table, name: str, is_inner: ndarray) -> ndarray:
     is_marked = table.is_counted or "episode" in table.roles or table.flagged_ends.any()
     is_simulated = is_marked and time.min() > UNIX_TIME and middle(steps[is_inner]) < 1
     gaps, step = jumps(steps) & (not is_simulated), usual(steps)
-    if not table.is_counted and step in (1, DAY) and gaps.sum() > 1 and len(np.unique(time // step % 7)) < 7:
-        problem = f"column {name} skips the same days in each week; to step over them, or to break the log there"
-        table.doubt(gaps, problem, {"longest_step": 5}, {"longest_step": 1.5})
+    skips_weekdays = step in (1, DAY) and len(np.unique(time // step % 7)) < 7
+    if not table.is_counted and gaps.sum() > (1 if skips_weekdays else max(2, is_inner.sum() / 5)):
+        problem = (
+            f"column {name} skips so often, as over weekends, that these may be no outages; to step over them, to "
+            "break the log there, or to ignore it"
+        )
+        table.doubt(gaps, problem, {"longest_step": 5}, {"longest_step": 1.5}, [name])
     return gaps

@@ -30,7 +30,7 @@ def read_order(table: Table, others: dict) -> None:
             dates[name] = x
         elif are_seconds:
             times_of_day[name] = x
-        elif plain(name) in ("datetime", "timestamp", "date", "time") or np.any(x % 1 > 0):
+        elif plain(name) in ("datetime", "timestamp", "date", "time") or np.any(x > np.floor(x)):
             numbers[name] = x
         else:
             counters[name] = x
@@ -76,7 +76,7 @@ def values_of(table: Table, name: str, column: ndarray) -> tuple:
 
 def seconds_of(table: Table, name: str, text: Any) -> ndarray:
     """NaN for a text that is no date or time."""
-    if text.str.match(r"\d{4}-\d\d-\d\d([T ]\d\d:[^APap]*)?$|$").all():
+    if text.str.match(r"\d{4}-\d\d-\d\d([T ]\d\d:[\d:.+Z-]*)?$|$").all():
         return parsed(text, "ISO8601")
     # A log has few different days and times of day, and so each is parsed once.
     parts = text.str.extract(rf"(?s)^(.*?)[ T,]*({TIME_OF_DAY}.*)?$").fillna("")

@@ -100,8 +100,9 @@ def terminations(table: Table, ends: ndarray, limit: int | None) -> tuple:
 def doubt_lasting_terminations(table: Table, terminated: ndarray, breaks: ndarray) -> None:
     """As in AntMaze, where the flag stays on at the goal. Each of those rows would count as an episode."""
     repeats = terminated & np.roll(terminated & ~(table.ends | table.truncated | breaks), 1)
+    is_bandit = terminated.all() and not table.is_dated and "episode" not in table.roles
     is_meant = "terminated" in table.given or table.about.get("layout") == "apart"
-    if repeats.sum() > terminated.sum() / 3 and not is_meant and (table.is_dated or not terminated.all()):
+    if repeats.sum() > terminated.sum() / 3 and not is_meant and not is_bandit:
         names = table.roles.get("terminated") or table.roles["done"]
         problem = f"column {names[0]} stays on after a termination; to ignore it, or to end an episode each time"
         table.doubt(repeats, problem, names, {"terminated": names})

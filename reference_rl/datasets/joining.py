@@ -96,10 +96,11 @@ def read_others(table: Table, others: dict) -> None:
     dates.read_order(table, others)
     # In a log with dates, or with names of the user's own, an Agent may be a person and a Terminal a depot.
     is_own_log = (table.is_dated or "obs" in table.given) and table.next_obs is None
+    words = f"{EVERYDAY_WORDS}|done" if table.is_dated and "obs" in table.given else EVERYDAY_WORDS
     for role in (*IDS, *FLAGS, "mask"):
         for name in table.roles.get(role, []):
             has_effect = (read_ids if role in IDS else read_flag)(table, role, name, others[name])
-            if has_effect and is_own_log and role not in table.given and re.fullmatch(EVERYDAY_WORDS, plain(name)):
+            if has_effect and is_own_log and role not in table.given and re.fullmatch(words, plain(name)):
                 problem = f"column {name} has the role {role} only by its name; to ignore it, or to confirm that"
                 table.doubt(True, problem, [name], {role: [name]})
     unread = [name for name in others if name not in sum(table.roles.values(), [])]
@@ -107,7 +108,7 @@ def read_others(table: Table, others: dict) -> None:
         with suppress(TypeError):  # a cell holds a list
             if others[name].dtype.kind not in "biuf":
                 table.unread[name] = cells.labels(others[name])
-            elif not np.any(others[name] % 1 > 0):
+            elif not np.any(others[name] > np.floor(others[name])):
                 table.unread[name] = np.nan_to_num(others[name].astype(float))
     settle_unread(table, unread)
 

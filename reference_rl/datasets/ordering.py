@@ -19,15 +19,15 @@ def put_in_order(table: Table) -> None:
     table.ends[-1] = True
     if table.keys or np.ptp(table.file) or table.roles.keys() & {"episode", "stream", "agent"}:
         arrange(table)
+    check_order(table)
     if "start" in table.roles:
         table.done |= following(table.start) & ~last_of(table.source)
         table.roles.setdefault("done", table.roles["start"])
 
 
 def arrange(table: Table) -> None:
-    if "order" in table.given and len(table.keys) > 1:  # digits, such as a day and an hour
-        frame = extra("pandas").DataFrame({0: table.group} | table.keys)
-        table.keys, table.is_counted = {" and ".join(table.keys): frame.groupby(list(frame)).ngroup().to_numpy()}, True
+    if "order" in table.given and len(table.keys) > 1:
+        count_by_digits(table)
     if table.keys and not table.is_counted and table.next_obs is None:
         clocks.repair(table)
     rows, restarts = best_order(table) if table.keys else (np.argsort(table.group, kind="stable"), table.restarts)
@@ -42,9 +42,19 @@ def arrange(table: Table) -> None:
         compare_keys(table, is_inner)
     apart = same & (abs(steps_of(place_in_source)) != 1)  # other episodes' rows lay between the two
     table.ends = ~same | restarts | new_recordings(table, rows, apart, is_inner)
-    check_order(table)
     firsts = np.roll(table.ends, 1)
     table.keep(np.argsort(rows[firsts][np.cumsum(firsts) - 1], kind="stable"))  # the episodes stand as in the files
+
+
+def count_by_digits(table: Table) -> None:
+    """Makes one counter of several columns, such as a day and an hour."""
+    name, last_digit = list(table.keys.items())[-1]
+    frame = extra("pandas").DataFrame({0: table.group} | table.keys)
+    rank = frame.groupby(list(frame)).ngroup().to_numpy()
+    rows, steps = clocks.steps_within(table.group, last_digit, rank)
+    problem = f"column {name} skips after this row: to read that as a gap, join the order's columns into one"
+    table.doubt(clocks.jumps(steps)[np.argsort(rows)], problem)
+    table.keys, table.is_counted = {" and ".join(table.keys): rank}, True
 
 
 def best_order(table: Table) -> tuple:
@@ -120,11 +130,12 @@ def new_recordings(table: Table, rows: ndarray, apart: ndarray, is_inner: ndarra
 
 def check_order(table: Table) -> None:
     flags = table.flagged_ends
-    if table.next_obs is not None and table.keys and table.about.get("action_units") != "rllib":
+    is_by_chance = "obs" in table.given and "next_obs" not in table.given  # as a sequencer's next_state would be
+    if table.next_obs is not None and (table.keys or is_by_chance) and table.about.get("action_units") != "rllib":
         rows = some_of(np.flatnonzero(~(table.ends | table.gaps | flags)))
         problem = (
             f"most next observations, {table.roles['next_obs']}, are not the next row's observation: check "
-            "both lists in --columns, name a missing stream, or give the order the role ignore"
+            "both lists in --columns, name a missing stream, or give them or the order the role ignore"
         )
         table.doubt(clocks.middle(table.moves(table.next_obs[rows], table.obs[rows + 1])) > 0.01, problem)
     elif table.next_obs is None and not table.keys and "episode" in table.roles:

@@ -6,7 +6,7 @@ import re
 import numpy as np
 import pandas as pd
 import pytest
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from refusals import remedies
 
@@ -31,7 +31,7 @@ LOGS = {
     "episodes": (SHOP.drop(columns="Date").assign(episode=ROW // 10, step=ROW % 10), NAMED),
 }
 NAMES = ["Day", "Crew", "Holiday", "Count", "Code", "Note", "Due", "stock/day", "State", "next_state"]
-NAMES += ["Terminal", "Filled", "Valid", "Timeout", "Agent", "worker_id", "Env", "Step", "T", "Time"]
+NAMES += ["Terminal", "Filled", "Valid", "Done", "Timeout", "Agent", "worker_id", "Env", "Step", "T", "Time"]
 CONTENTS = {
     "weekdays": lambda random: DAYS.day_name(),
     "crews": lambda random: np.array(list("ABC"))[ROW // random.integers(1, 30) % 3],
@@ -61,6 +61,7 @@ def read(log, columns, path="log.csv"):
 def test_other_columns_change_nothing_or_are_named(kind, others, seed):
     log, columns = LOGS[kind]
     others = {name: x for name, x in others.items() if name.lower() not in log}
+    assume(kind in ("daily", "a clock of any name") or "Done" not in others)  # beside standard names, it is one
     random, clean = np.random.default_rng(seed), read(log, columns)
     log = log.assign(**{name: CONTENTS[x](random) for name, x in others.items()})
     try:
@@ -105,8 +106,8 @@ def test_a_column_that_one_file_lacks_does_not_part_the_files():
 
 
 def test_names_that_differ_only_in_case():
-    SHOP[:30].assign(done=0).to_csv("a.csv", index=False)
-    SHOP[30:].assign(done=0).rename(columns=str.upper).to_csv("b.csv", index=False)
+    SHOP[:30].assign(terminated=0).to_csv("a.csv", index=False)
+    SHOP[30:].assign(terminated=0).rename(columns=str.upper).to_csv("b.csv", index=False)
     assert datasets.read(["a.csv", "b.csv"], json.dumps(NAMED))["observations"].tolist() == CLEAN_OBS[:-1]
     assert_one_shop(read(SHOP.drop(columns="Date").assign(t=ROW, T=ROW % 3 + 0.5), NAMED | {"order": "t"}))
 
@@ -117,11 +118,23 @@ def test_a_named_column_can_still_be_ignored():
 
 def test_business_days():
     log = SHOP.assign(Date=pd.bdate_range("2026-01-05", periods=ROWS))
-    spanned, broken = remedies(lambda: read(log, NAMED), "line 6: column Date skips the same days in each week")
+    spanned, broken, _ = remedies(lambda: read(log, NAMED), "line 6: column Date skips so often")
     assert_one_shop(read(log, spanned))
     assert read(log, broken)[0] == [x for row, x in enumerate(CLEAN_OBS) if row % 5 != 4]
     for order in ("day", ["Date", "day"]):
         assert_one_shop(read(log.assign(day=ROW), NAMED | {"order": order}))
+
+
+def test_a_date_and_an_hour():
+    log = SHOP.assign(Date=DAYS[ROW // 10], Hour=ROW % 10)
+    assert_one_shop(read(log, remedies(lambda: read(log, NAMED), "column Hour")[2]))
+    with pytest.raises(datasets.DatasetError, match="line 4: column Hour skips after this row"):
+        read(log.drop(index=3), NAMED | {"order": ["Date", "Hour"]})
+
+
+def test_a_time_that_is_mostly_gaps_is_not_taken_for_a_clock():
+    log = SHOP.drop(columns="Date").assign(episode=0, Time=np.cumsum(1 + 8 * (ROW % 3 == 0)))
+    assert_one_shop(read(log, remedies(lambda: read(log, NAMED), "column Time skips so often")[2]))
 
 
 def test_a_full_scale_value_is_no_error_code_unless_the_user_says_so():

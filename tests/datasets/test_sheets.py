@@ -61,7 +61,9 @@ def test_three_decimals_throughout_are_decimals_between_commas():
     assert read(write(log, float_format="%.3f")) == (log.stock[:-1].tolist(), [2.5] * 4)
 
 
-@pytest.mark.parametrize("spelling", ["%Y%m%d", "%y/%m/%d", "%d.%m.%y", "%a %d/%m/%Y", "%A, %B %d, %Y", "%d %b %Y"])
+@pytest.mark.parametrize(
+    "spelling", ["%Y%m%d", "%y/%m/%d", "%d.%m.%y", "%a %d/%m/%Y", "%A, %B %d, %Y", "%d %b %Y", "%F %T UTC"]
+)
 def test_dates_run_on_over_the_end_of_a_month(spelling):
     log = LOG.assign(Date=pd.date_range("2026-03-29", periods=5))
     assert read(write(log, date_format=spelling)) == CLEAN
@@ -79,7 +81,9 @@ def test_another_encoding_is_named(encoding):
     ("cause", "log"),
     [
         ("line 7 is a total", pd.concat([LOG.assign(note=""), LOG[:1].assign(note="Total")]).drop(columns="Date")),
-        ("line 4: in column ordered, - may be 0", LOG.assign(ordered=[4, 4, "-", 4, 4])),
+        ("line 4: in column ordered, '-' may be a number", LOG.assign(ordered=[4, 4, "-", 4, 4])),
+        ("'OFF' may be a number", LOG.assign(ordered=[4, 4, "OFF", 4, 4])),
+        ("'3 EUR' may be a number", LOG.assign(profit=[4, 4, "3 EUR", 4, 4])),
         ("several columns called stock", pd.concat([LOG, LOG.stock + 1], axis=1)),
         ("line 3: column profit holds '12,34,5'", LOG.assign(profit=[0.5, "12,34,5", 1, 1, 1])),
     ],

@@ -20,6 +20,7 @@ NUMBER = {  # by its decimal mark. The other mark, a space or an apostrophe may 
     ".": "[-+−]?([1-9][0-9]{0,2}(,[0-9]{2})*([, '’\xa0\u202f][0-9]{3})+|[0-9]*)([.][0-9]*)?([eE][-+]?[0-9]+)?",
     ",": "[-+−]?([1-9][0-9]{0,2}([. '’\xa0\u202f][0-9]{3})+|[0-9]*)(,[0-9]*)?([eE][-+]?[0-9]+)?",
 }
+MAY_BE_NUMBER = r"(?i)[-–—]|off|closed|nil|[-+]?\d[\d.,]* ?[a-z]{3}.*"  # other words mean that there is no reading
 TOTAL = r"(?i)\W*(grand |sub)?(totals?|totaal|totale|sum|summe|somme|gesamt|average|avg|mean|mittelwert|min|max|std)\W*"
 
 
@@ -72,7 +73,7 @@ def chunks_in(text: Any, source: Any, options: Options) -> Iterator:
                     options.doubt(
                         f"line {frame.index[-1]} is a total, by its column {name}: delete it; or if it is none", [name]
                     )
-            columns = {x: with_points(frame[x], mark, options) for x in used}
+            columns = {x: with_points(frame[x], mark, x.strip() in roles.get("order", []), options) for x in used}
             columns = {name: as_array(columns.get(x, frame[x])) for name, x in names.items()}
             yield Chunk(columns | ignored, lambda row, lines=frame.index: f"{source}, line {lines[row]}")
 
@@ -109,14 +110,16 @@ def decimal_mark(read: Any, names: list, separator: str, options: Options) -> st
     return "."
 
 
-def with_points(column: Any, mark: str, options: Options) -> Any:
+def with_points(column: Any, mark: str, may_be_date: bool, options: Options) -> Any:
     """Writes the numbers in a column of text as Python reads them."""
     if column.dtype.kind in "biuf":
         return column
     column = column.astype("string").str.strip()
-    for line, cell in column[column.isin([column.name, "-"])][:1].items():
-        problem = "may be 0 or no reading: write 0, or nothing" if cell == "-" else "repeats the header: delete it"
-        options.doubt(f"line {line}: in column {column.name}, {cell} {problem}")
+    if not may_be_date:
+        for line, cell in column[column.str.fullmatch(MAY_BE_NUMBER, na=False)][:1].items():
+            options.doubt(f"line {line}: in column {column.name}, {cell!r} may be a number: write that, or nothing")
+        for line in column.index[column.isin([column.name])][:1]:
+            options.doubt(f"line {line} repeats the header: put each recording in its own file")
     bare = column.str.replace(f"[^-−+0-9eE{mark}]", "", regex=True).str.replace(mark, ".").str.replace("−", "-")
     return column.mask(column.str.fullmatch(NUMBER[mark], na=False), bare).replace("", None)
 
