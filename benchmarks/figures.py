@@ -13,7 +13,6 @@ from matplotlib.figure import Figure
 from process import ROOT
 
 sys.path.insert(0, str(ROOT))
-import cql
 import ddpg
 from reference_rl.plot import draw_curves
 from reference_rl.run_folders import Runs
@@ -57,20 +56,11 @@ def q_over_states(figure: Figure, sweeps: Path) -> None:
         axes.set(xlabel="angle (0 is upright)", ylabel="angular speed")
 
 
-def q_over_actions(figure: Figure, sweeps: Path) -> None:
-    agents = [cql.load(sweeps / f"cql-expert/cql-weight={weight}/seed-1") for weight in (0.4, 0)]
-    data, torques = cql.Dataset(agents[0].args).columns, np.linspace(-2, 2, 101)
-    straying = abs(agents[1].predict(data["obs"].numpy()) - agents[1].to_env_units(data["action"]).numpy())
-    state = data["obs"][straying.argmax()]  # where the policy without the term is furthest from the data
-    nearby = agents[0].to_env_units(data["action"][(data["obs"] - state).norm(dim=1).argsort()[:15]]).numpy()
-    for axes, agent in zip(panels(figure, "with the conservative term", "without it"), agents, strict=True):
-        axes.plot(torques, agent.q_values(state.expand(len(torques), -1).numpy(), torques), label="Q")
-        axes.axvline(agent.predict(state.numpy())[0], color="C1", linestyle="--", label="the policy's action")
-        counts = axes.twinx()
-        counts.hist(nearby, bins=40, range=(-2, 2), color="gray", alpha=0.3)
-        counts.set_yticks([])
-        axes.set(xlabel="torque (grey: the data's, in nearby states)", ylabel="Q")
-        axes.legend(fontsize="small")
+def conservative_term(figure: Figure, sweeps: Path) -> None:
+    values, returns = panels(figure, "what the critic expects", "what the policy gets")
+    for axes, tag, label in ((values, "losses/q_policy", "Q on the policy"), (returns, GREEDY, "greedy return")):
+        draw_curves(axes, runs_of(sweeps / "cql-term"), tag)
+        axes.set(xlabel="updates", ylabel=label)
 
 
 def critics(figure: Figure, sweeps: Path) -> None:
@@ -91,7 +81,7 @@ def schedules(figure: Figure, sweeps: Path) -> None:
 PICTURES = {
     "curves": curves,
     "ddpg": q_over_states,
-    "cql": q_over_actions,
+    "cql": conservative_term,
     "ppo_central_critic": critics,
     "ppo_lr_schedule": schedules,
 }

@@ -161,6 +161,7 @@ BLANKS = {
     ddpg: ["y", "critic_loss", "actor_loss"],
     ppo: ["delta", "carry", "policy_loss", "value_loss"],
     central: ["is_before_own", "policy_loss", "value_loss"],
+    cql: ["gap", "critic_loss", "actor_loss", "y"],
 }
 MISTAKES = {  # those that the answer names: the right text, the wrong one, and the check that fails
     ddpg: [
@@ -172,6 +173,15 @@ MISTAKES = {  # those that the answer names: the right text, the wrong one, and 
         ("~(rollout.terminated | rollout.truncated)", "~rollout.terminated", "gae"),
     ],
     central: [("< start[:, None]", ">= start[:, None]", "critic-actions")],
+    cql: [
+        (
+            "self.soft_maximum(obs[rows], policies) - q[:, rows]",
+            "q[:, rows] - self.soft_maximum(obs[rows], policies)",
+            "conservative",
+        ),
+        ("~batch.terminated[k] * later", "later", "termination"),
+        ("alpha * log_prob - score", "alpha * log_prob + score", "policy"),
+    ],
 }
 
 
@@ -216,7 +226,7 @@ ANSWERS = {  # by the exercise's number: the range in which its answer's explana
     ddpg: {2: (1.1, 1.7), 3: (-1900, -900)},
     ppo: {2: (0.001635, 0.001645), 3: (0.85, 1)},
     central: {2: (-0.2, 0.2)},
-    cql: {1: (-1500, -1000), 2: (-250, -100), 3: (0, 5000)},
+    cql: {2: (-250, -100)},
 }
 EXERCISES = [pytest.param(x, number, id=f"{x.__name__}-{number}") for x in SCRIPTS for number in ANSWERS[x]]
 
@@ -257,3 +267,14 @@ def test_an_exercise_gives_its_answer(script, number):
     print(f"{script.__name__}, exercise {number}: {found}")
     low, high = ANSWERS[script][number]
     assert low <= found <= high
+
+
+@pytest.mark.exercises
+def test_without_the_conservative_term_q_runs_away_and_the_return_falls():
+    record, with_term, without = commands_in(section(cql, "What the conservative term is for"))
+    assert with_term[:-1] == without[:-1] and without[-2:] == ["--cql-weight", "0"]
+    shutil.copy(cql.__file__, ".")
+    run([sys.executable, *record[1:]])
+    held, free = (result_of(run([sys.executable, *x[1:]], status=int(x is without))) for x in (with_term, without))
+    assert held["q_policy"] == pytest.approx(75, abs=3) and held["eval_return"] == pytest.approx(749, abs=15)
+    assert free["q_policy"] > 150 and free["eval_return"] < 0
