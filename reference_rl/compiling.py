@@ -17,17 +17,20 @@ import torch
 import torch._dynamo as dynamo
 from torch import Tensor, fx, nn
 from torch._C._dynamo.eval_frame import set_eval_frame
+from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch.compiler import is_dynamo_compiling
 
 OLDEST_TORCH = "2.11"
 VARIANTS = 8  # the graphs that one module's method may need, such as with and without the actor's step
 OPTIONS = {
     "fallback_random": True,  # the same random numbers as without compiling
+    "loop_ordering_after_fusion": False,  # on a GPU, torch 2.11 fails in it
     "size_asserts": False,  # the shapes are checked once already, on the way in
     "cpp.use_decompose_tanh": True,  # tanh(x) = 2 / (1 + exp(-2x)) - 1, which is quicker
     "cpp.vec_isa_ok": True,  # spares seconds of trial builds; a compiler that lacks the CPU's instructions fails anyway
     "pattern_matcher": False,  # its patterns take seconds to load, and are for large models
 }
+SWAPS_DRAWS = torch.__version__ < "2.13"  # of random numbers, when it reorders a graph
 DROPS_SCALAR_WRITES = torch.__version__ < "2.14.1"  # to a float64 scalar, silently, in a pass that can be switched off
 LEAKS_NONE = torch.__version__ < "2.16"  # after a weight without a gradient, it reads every None from that weight
 ADAMS = {torch.optim.Adam, torch.optim.AdamW}
@@ -70,7 +73,11 @@ def one_graph(function: Callable[..., Any], variants: int, on_cpu: bool) -> Call
 
     # torch counts graphs by code object, so with a new one, those of earlier runs do not count.
     call.__code__ = call.__code__.replace(co_name=f"{function.__name__}_{next(serial_numbers)}")
-    options: Any = OPTIONS | {"cpp_wrapper": on_cpu}  # there, the code between the kernels becomes C++ too
+    # Between the kernels runs no Python, but C++; or on a GPU, a CUDA graph, which launches them all at once.
+    options: Any = OPTIONS | {"cpp_wrapper": on_cpu, "triton.cudagraphs": not on_cpu}
+    if SWAPS_DRAWS:
+        options |= {"reorder_for_locality": False, "reorder_for_peak_memory": False}
+        options |= {"post_grad_custom_post_pass": DrawsFirst()}
     compiled = torch.compile(call, fullgraph=True, backend=build, options=options)
 
     def run(*inputs: Any, **options: Any) -> Any:
@@ -103,7 +110,15 @@ def build(module: fx.GraphModule, inputs: Any, options: dict[str, Any]) -> Any:
             node.replace_all_uses_with(result.node)
             graph.erase_node(node)
     module.recompile()
-    return torch._inductor.compile(module, inputs, options)
+    built = torch._inductor.compile(module, inputs, options)
+    return partial(with_own_outputs, built) if options["triton.cudagraphs"] else built
+
+
+def with_own_outputs(cuda_graph: Any, *inputs: Any) -> list:
+    """The next CUDA graph writes over this one's outputs, so each is copied. An input that comes back stays itself."""
+    torch.compiler.cudagraph_mark_step_begin()
+    given = {x.data_ptr() for x in inputs if isinstance(x, Tensor)}
+    return [x.clone() if isinstance(x, Tensor) and x.data_ptr() not in given else x for x in cuda_graph(*inputs)]
 
 
 def linear(input: Any, weight: Any, bias: Any = None) -> Any:
@@ -115,6 +130,27 @@ def norms(tensors: Any, ord: float = 2, dtype: Any = None) -> Any:  # for clip_g
     return torch.stack([torch.linalg.vector_norm(x, ord, dtype=dtype) for x in tensors]).unbind()
 
 
+class DrawsFirst(CustomGraphPass):
+    """Moves the random draws, with what they need, to a graph's start. There, no fused kernel pulls one forward."""
+
+    def __call__(self, graph: fx.Graph) -> None:
+        placed = graph.find_nodes(op="placeholder")
+
+        def place(node: fx.Node) -> None:
+            if node not in placed:
+                for needed in node.all_input_nodes:
+                    place(needed)
+                placed[-1].append(node)
+                placed.append(node)
+
+        for node in list(graph.nodes):
+            if placed and torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()):
+                place(node)
+
+    def uuid(self) -> str:  # for torch's cache
+        return "draws first"
+
+
 class CompiledMethod:
     def __init__(self, graph: Any, holder: Any, name: str, steps_optimizers: bool, error: type[Exception]) -> None:
         self.graph, self.holder, self.name, self.error = graph, holder, name, error
@@ -124,12 +160,11 @@ class CompiledMethod:
     def __call__(self, *inputs: Any, **options: Any) -> Any:
         if is_dynamo_compiling():  # another compiled method calls this one, which becomes part of its graph
             return getattr(type(self.holder), self.name)(self.holder, *inputs, **options)
-        if self.is_new:
-            self.is_new = False
-            for column in columns_of(self.holder, *inputs):  # so that another budget or dataset reuses the code
-                dynamo.maybe_mark_dynamic(column, 0)
         try:
             with stand_ins(self.holder) if self.steps_optimizers else nullcontext():
+                if self.is_new:
+                    self.is_new = False
+                    mark_lasting_tensors(self.holder, *inputs)
                 return self.graph(self.holder, *inputs, **options)
         except (dynamo.exc.TorchDynamoException, dynamo.exc.FailOnRecompileLimitHit) as failure:
             raise self.error(explanation(failure, self.name)) from failure
@@ -146,19 +181,30 @@ def explanation(failure: Exception, name: str) -> str:
     elif re.search(r"zero_grad\(|torch[/\\]optim[/\\]", text):
         cause = "an optimiser must be an Adam or AdamW without hooks, and an attribute of one of the agent's modules"
     else:
-        cause = str(getattr(failure, "inner_exception", failure)).strip().partition("\n")[0]
+        inner = getattr(failure, "inner_exception", failure)
+        cause = str(inner).strip().partition("\n")[0] or f"{type(inner).__name__} in torch's compiler"
     places = re.findall(r'File "(.*)", line (\d+)', text.partition("from user code:")[2])
     own = [f" at {path}:{line}" for path, line in places if path != __file__ and not path.startswith(torch.__path__[0])]
     return f"--compile cannot compile {name}{own[-1] if own else ''}: {cause}. Change that, or drop --compile"
 
 
-def columns_of(*things: Any) -> Iterator[Tensor]:
-    """Those of a replay buffer or a dataset: the tensors in the dicts of an object that is no module."""
-    for thing in things:
-        if hasattr(thing, "__dict__") and not isinstance(thing, nn.Module | Tensor):
-            for value in vars(thing).values():
-                if isinstance(value, dict):
-                    yield from (x for x in value.values() if isinstance(x, Tensor) and x.dim())
+def mark_lasting_tensors(*things: Any) -> None:
+    """Tells torch of the tensors outside the modules: those of a replay buffer or a dataset, and the Adams' states."""
+    stores = [x for x in things if hasattr(x, "__dict__") and not isinstance(x, nn.Module | Tensor)]
+    lasting = [x for store in stores for x in (*vars(store).values(), *columns_of(store))]
+    lasting += [x for adam in TraceableAdam.known for state in adam.state.values() for x in state.values()]
+    for x in lasting:
+        if isinstance(x, Tensor) and x.is_cuda:  # or a CUDA graph would work on a copy, made anew for every call
+            dynamo.mark_static_address(x, guard=False)
+    for store in stores:
+        for column in columns_of(store):  # so that another budget or dataset reuses the code
+            dynamo.maybe_mark_dynamic(column, 0)
+
+
+def columns_of(store: Any) -> Iterator[Tensor]:
+    for value in vars(store).values():
+        if isinstance(value, dict):
+            yield from (x for x in value.values() if isinstance(x, Tensor) and x.dim())
 
 
 def set_mode(module: nn.Module, mode: bool = True) -> nn.Module:

@@ -20,6 +20,7 @@ from reference_rl.compiling import compile_methods
 
 pytestmark = pytest.mark.slow
 needs_compiler = pytest.mark.skipif(not shutil.which("g++"), reason="needs g++")
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 TINY = {"hidden_sizes": (4,), "eval_episodes": 0}
 SCHEDULED = {  # with every rate on the move
     ddpg: {"anneal_lr_after": 0, "prioritized": True, "utd_ratio": 0.2, "weight_decay": 0.01},
@@ -44,7 +45,7 @@ def layout(run_dir):
     return list(parts["agent"]), [x["param_groups"] for x in parts.values() if "param_groups" in x]
 
 
-@pytest.mark.parametrize(("script", "graphs"), [(ddpg, 4), (cql, 3), (ppo, 2), (central, 2)])
+@pytest.mark.parametrize(("script", "graphs"), [(ddpg, 4), (cql, 2), (ppo, 2), (central, 2)])
 def test_a_compiled_run_is_the_plain_one_and_resumes_as_one(script, graphs, backend):
     backend("aot_eager")
     settings = TINY | SCHEDULED[script] | ({} if script is central else probe(script, "Walk"))
@@ -61,6 +62,33 @@ def test_the_real_compiler_gives_the_plain_run():
         train(ppo, 1, run_dir=folder, update_epochs=1, **TINY)
         ppo.train(ppo.Args(resume=folder, compile=folder == "compiled", total_timesteps=120))
     close(weights("compiled"), weights("plain"), 1e-4)
+
+
+@needs_gpu
+@pytest.mark.parametrize("script", SCHEDULED)
+def test_cuda_graphs_give_the_plain_run(script):
+    counters.clear()
+    settings = TINY | SCHEDULED[script] | ({} if script is central else probe(script, "Walk"))
+    for folder in ("plain", "compiled"):
+        train(script, 3, run_dir=folder, cuda=True, compile=folder == "compiled", **settings)
+        script.train(script.Args(resume=folder, **budget(script, 5)))
+    close(weights("compiled"), weights("plain"), 1e-3)
+    assert not counters["inductor"]["cudagraph_skips"]
+
+
+@needs_compiler
+def test_the_real_compiler_keeps_the_order_of_random_draws():
+    class Drawing(nn.Module):
+        def draw(self):
+            first, second = torch.randint(9, (3,)), torch.randn(3)
+            return second.exp().sum() * torch.rand(3) + first
+
+    drawing, results = Drawing(), []
+    for _ in range(2):
+        torch.manual_seed(0)
+        results.append(drawing.draw())
+        compile_methods(drawing, "draw")
+    close(*results, 1e-4)
 
 
 def test_a_shared_critics_pieces_compile(backend):
@@ -86,20 +114,20 @@ def test_another_budget_gives_the_same_graph(backend):
 class Learner(nn.Module):
     """What researchers' copies do, in miniature."""
 
-    def __init__(self, make_optimizer=torch.optim.Adam, also=None):
+    def __init__(self, make_optimizer=torch.optim.Adam, also=None, device="cpu"):
         super().__init__()
-        self.make_optimizer, self.also = make_optimizer, also
+        self.make_optimizer, self.also, self.device = make_optimizer, also, device
         self.count, self.turn = 0, False
-        self.total = nn.Buffer(torch.zeros((), dtype=torch.float64))
+        self.total = nn.Buffer(torch.zeros((), dtype=torch.float64, device=device))
         self.renew()
 
     def renew(self):
-        self.net = nn.Linear(2, 1)
+        self.net = nn.Linear(2, 1, device=self.device)
         self.optimizer = self.make_optimizer(self.net.parameters(), 0.05)
 
     def update(self):
         self.optimizer.zero_grad()
-        (self.net(torch.ones(2)) - 1).square().sum().backward()
+        (self.net(torch.ones(2, device=self.device)) - 1).square().sum().backward()
         self.optimizer.step()
         if self.also:
             self.also(self)
@@ -108,7 +136,7 @@ class Learner(nn.Module):
 def outcome(compiled, meanwhile=None, **options):
     torch.manual_seed(0)
     learner = Learner(**options)
-    learner.inner = Learner()
+    renew_the_submodule(learner)
     if compiled:
         compile_methods(learner, "update", error=ddpg.BadInput)
     for step in range(24):
@@ -140,6 +168,19 @@ def move_the_rate_and_momentum(self):
     group.update(lr=0.8 * group["lr"], betas=(0.9 * group["betas"][0], 0.999))
 
 
+def renew_the_submodule(self):
+    self.inner = Learner(device=self.device)
+
+
+def keep_a_tensor(self):
+    self.latest = 2 * self.net.bias.detach()
+
+
+def use_the_kept_tensors(self):
+    self.kept = [*getattr(self, "kept", []), self.latest, self.net.bias.grad]
+    self.total += sum(self.kept).sum()
+
+
 def flip_a_flag(self):
     self.turn = not self.turn
     if self.turn:
@@ -165,7 +206,8 @@ CHANGES = {
     "a loaded state": {"meanwhile": lambda x: x.optimizer.load_state_dict(copy.deepcopy(x.optimizer.state_dict()))},
     "a scheduler": {"meanwhile": move_the_rate_and_momentum},
     "an Adam in a submodule": {"also": lambda self: self.inner.update()},
-    "a new submodule": {"also": lambda x: x.inner.update(), "meanwhile": lambda x: setattr(x, "inner", Learner())},
+    "a new submodule": {"also": lambda x: x.inner.update(), "meanwhile": renew_the_submodule},
+    "a tensor that is kept": {"also": keep_a_tensor, "meanwhile": use_the_kept_tensors},
     "a flag that flips": {"also": flip_a_flag},
 }
 
@@ -174,6 +216,12 @@ CHANGES = {
 def test_a_researchers_change_gives_the_plain_result(change, backend):
     backend("aot_eager")
     close(outcome(True, **CHANGES[change]), outcome(False, **CHANGES[change]), 1e-4)
+
+
+@needs_gpu
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_researchers_change_gives_the_plain_result_in_cuda_graphs(change):
+    close(outcome(True, device="cuda", **CHANGES[change]), outcome(False, device="cuda", **CHANGES[change]), 1e-4)
 
 
 @pytest.mark.parametrize(
@@ -267,7 +315,7 @@ def test_the_weights_device_decides_on_the_cpp_wrapper(on_cpu, device, monkeypat
     monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)  # as after any Adam step, where there is a GPU
     monkeypatch.setattr(torch, "compile", lambda function, options, **_: asked.update(options))
     compile_methods(Learner().to(device), "update")
-    assert asked["cpp_wrapper"] == on_cpu
+    assert (asked["cpp_wrapper"], asked["triton.cudagraphs"]) == (on_cpu, not on_cpu)
 
 
 def test_an_old_torch_is_refused_before_any_work(monkeypatch):
