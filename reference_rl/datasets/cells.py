@@ -78,6 +78,7 @@ def is_empty(cells: ndarray) -> ndarray:
 def labels(cells: ndarray) -> ndarray:
     """Numbers the ids in order of first appearance. 7, 7.0 and "7" are one id."""
     known: dict = {}
-    ids = cells.tolist()
+    is_new = np.append(True, cells[1:] != cells[:-1])  # ids come in runs, and Python need only see each run
+    ids = cells[is_new].tolist()
     label_of = {x: known.setdefault(str(x).strip().removesuffix(".0"), len(known)) for x in dict.fromkeys(ids)}
-    return np.fromiter(map(label_of.get, ids), int)
+    return np.fromiter(map(label_of.get, ids), int)[np.cumsum(is_new) - 1]

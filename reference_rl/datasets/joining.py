@@ -70,7 +70,7 @@ def table_of(pieces: list, name: str, options: Options) -> Table:
         require_size(4 * starts[-1] * sum(widths.values()))
     columns = {role: concatenated([x.numbers.pop(role) for x in pieces]) for role in widths}
     columns["reward"] = columns["reward"].ravel()
-    columns["recording"], columns["file"] = np.repeat([x.origin for x in pieces], lengths, axis=0).T
+    columns["recording"], columns["file"] = np.array([x.origin for x in pieces], np.int32).T.repeat(lengths, axis=1)
     about = {
         f"{role}_names": roles[role]
         for role in ("obs", "action")
@@ -105,7 +105,7 @@ def read_others(table: Table, others: dict) -> None:
                 table.doubt(True, problem, [name], {role: [name]})
     unread = [name for name in others if name not in sum(table.roles.values(), [])]
     for name in unread:
-        with suppress(TypeError):  # a cell holds a list
+        with suppress(TypeError, ValueError):  # a cell holds several values
             if others[name].dtype.kind not in "biuf":
                 table.unread[name] = cells.labels(others[name])
             elif not np.any(others[name] > np.floor(others[name])):
@@ -124,7 +124,7 @@ def read_ids(table: Table, role: str, name: str, column: ndarray) -> object:
     if is_empty.all() and role != "episode":  # RLlib has an agent_id of nulls
         return False
     table.doubt(is_empty, f"column {name} has no value: fill it, or if it is no id", [name])
-    with explained(TypeError, f"{table.name}: column {name} has several ids in a row"):
+    with explained((TypeError, ValueError), f"{table.name}: column {name} has several ids in a row"):
         labels = cells.labels(column)
     setattr(table, role, combined(getattr(table, role), labels))
     return labels.any()

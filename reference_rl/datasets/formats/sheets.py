@@ -73,8 +73,10 @@ def chunks_in(text: Any, source: Any, options: Options) -> Iterator:
                     options.doubt(
                         f"line {frame.index[-1]} is a total, by its column {name}: delete it; or if it is none", [name]
                     )
-            columns = {x: with_points(frame[x], mark, x.strip() in roles.get("order", []), options) for x in used}
-            columns = {name: as_array(columns.get(x, frame[x])) for name, x in names.items()}
+            columns = dict(frame.items())
+            for x in used:
+                columns[x] = with_points(columns[x], mark, x.strip() in roles.get("order", []), options)
+            columns = {name: as_array(columns[x]) for name, x in names.items()}
             yield Chunk(columns | ignored, lambda row, lines=frame.index: f"{source}, line {lines[row]}")
 
 
