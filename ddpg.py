@@ -239,8 +239,8 @@ class Agent(nn.Module):
         if self.args.scale_rewards:  # Deviation: the rewards' root mean square, unlike the returns' spread in [7]
             unit = self.reward_unit
             size = reward.double().abs()
-            # 20,000 units may be a simulator's glitch, so they only triple the unit. After only zeros, it is 1e-30.
-            size = size.where((size < 20_000 * unit) | (unit <= 1e-30), 15 * unit)
+            # 20,000 units may be a simulator's glitch, so they only double the unit. After only zeros, it is 1e-30.
+            size = size.where((size < 20_000 * unit) | (unit <= 1e-30), 10 * unit)
             mean_square = unit.square().lerp(size.square().mean(), share)
             floor = weight * size.max() / 5  # as in [7], or a first reward after many zeros is enormous
             unit.copy_(torch.maximum(mean_square.sqrt(), floor).clamp(min=1e-30))
@@ -444,14 +444,15 @@ class ReplayBuffer:
         self.mid_episode = ~(terminated | truncated)
         self.added += count
         self.size.fill_(min(self.added, capacity))
-        self.beta.fill_(np.interp(self.added, [0, self.args.total_timesteps], self.args.priority_beta))
+        if self.args.prioritized:
+            self.beta.fill_(np.interp(self.added, [0, self.args.total_timesteps], self.args.priority_beta))
 
     def sample(self) -> tuple[Tensor, Batch]:
         args, data = self.args, self.data
         if args.prioritized:
             rows, weight = self.draw_by_priority()
         else:  # randint's own bound cannot be a tensor
-            rows = torch.randint(2**62, (args.batch_size,), device=self.device) % self.size
+            rows = torch.randint(2**62, (args.batch_size,), device=self.device).remainder(self.size)
             weight = torch.ones_like(rows)
 
         # R = r_0 + gamma * r_1 + ..., over k <= n_step steps of one episode [4]
@@ -460,7 +461,7 @@ class ReplayBuffer:
         discount = torch.full_like(reward, args.gamma)
         for _ in range(args.n_step - 1):
             goes_on = data["continues"].take(last)
-            last = torch.where(goes_on, (last + args.num_envs) % self.size, last)
+            last = torch.where(goes_on, (last + args.num_envs).remainder(self.size), last)
             reward = torch.where(goes_on, reward + discount * data["reward"].take(last), reward)
             discount = torch.where(goes_on, args.gamma * discount, discount)
         discount = discount * ~data["terminated"].take(last)  # a time limit only ends the sum
@@ -508,8 +509,8 @@ class Normalizer(nn.Module):
         # Deviation: or one glitch of a simulator would ruin the statistics for good. What recurs widens the reach.
         reach = torch.where(self.count > 0, 100 * self.std, math.inf)
         var, mean = torch.var_mean(x.clamp(self.mean - reach, self.mean + reach), dim=0, correction=0)
-        self.count.add_(weight * len(x))
-        share = weight * len(x) / self.count.clamp(min=1e-30)
+        added = weight * len(x)
+        share = added / self.count.add_(added).clamp(min=1e-30)
         self.var.lerp_(var + (1 - share) * (mean - self.mean).square(), share)  # a.lerp_(b, t) is a += t * (b - a)
         self.mean.lerp_(mean, share)
         # A feature that varies only in float32's last bits is constant, and dividing by that would blow it up.

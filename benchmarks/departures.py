@@ -39,11 +39,34 @@ class LateGoal(gym.Env):
         return self.position.astype(np.float32), float(arrived), arrived, False, {}
 
 
+class Glitchy(gym.Env):
+    """The action must hit a goal that is in sight, which pays up to 1. In step 500, one number is absurd."""
+
+    observation_space = action_space = gym.spaces.Box(-1, 1, (2,))
+    steps = 0  # of all copies
+
+    def __init__(self, glitch: str) -> None:
+        self.glitch = glitch
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, dict[str, Any]]:
+        super().reset(seed=seed)
+        self.goal = self.np_random.uniform(-0.5, 0.5, 2).astype(np.float32)
+        return self.goal, {}
+
+    def step(self, action: np.ndarray) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
+        Glitchy.steps += 1
+        outcome: dict[str, Any] = {"reward": 1 - 12 * np.mean((action - self.goal) ** 2), "obs": self.reset()[0]}
+        if Glitchy.steps == 500:
+            outcome[self.glitch] = outcome[self.glitch] - 1e6
+        return outcome["obs"], float(outcome["reward"]), False, False, {}
+
+
 def scaled(base: str, by: float) -> gym.Env:
     return gym.wrappers.TransformReward(gym.make(base), lambda reward: by * float(reward))
 
 
 gym.register("LateGoal-v0", f"{__name__}:LateGoal", max_episode_steps=30)
+gym.register("Glitchy-v0", f"{__name__}:Glitchy", max_episode_steps=20)
 SCALED = f"{__name__}:scaled"
 gym.register("LargePendulum-v0", SCALED, max_episode_steps=200, kwargs={"base": "Pendulum-v1", "by": 1e3})
 gym.register("SmallCartPole-v0", SCALED, max_episode_steps=500, kwargs={"base": "CartPole-v1", "by": 1e-6})
@@ -64,6 +87,15 @@ def finds_a_late_goal(script: Any, seed: int) -> bool:
 
 def reaches(stop_reward: float, **settings: Any) -> Callable[[Any, int], bool]:
     return lambda script, seed: train(script, seed=seed, stop_reward=stop_reward, **settings)["reached_stop_reward"]
+
+
+def outlives_a_glitch(glitch: str, steps: int) -> Callable[[Any, int], bool]:
+    def passes(script: Any, seed: int) -> bool:  # an untrained policy has a return of 0, and the best one 20
+        Glitchy.steps = 0
+        task = {"env_id": "Glitchy-v0", "env_kwargs": {"glitch": glitch}, "total_timesteps": steps}
+        return train(script, seed=seed, eval_every=steps, **task)["eval_return"] > 10
+
+    return passes
 
 
 def keeps_its_return(script: Any, seed: int) -> bool:
@@ -97,6 +129,12 @@ TRIALS = {
         reaches(450 * 1e-6, env_id="SmallCartPole-v0", eval_every=1, total_timesteps=30_000),
     ),
     "still-statistics": Trial("ppo_lr_schedule", "(raw_obs, weight=lr_factor)", "(raw_obs)", keeps_its_return),
+    "ppo-obs-glitch": Trial("ppo_lr_schedule", "reach = 100 *", "reach = 1e30 *", outlives_a_glitch("obs", 20_000)),
+    "ppo-reward-glitch": Trial(
+        "ppo_lr_schedule", "reach = 100 *", "reach = 1e30 *", outlives_a_glitch("reward", 20_000)
+    ),
+    "ddpg-obs-glitch": Trial("ddpg", "100 * self.std", "1e30 * self.std", outlives_a_glitch("obs", 5_000)),
+    "ddpg-reward-glitch": Trial("ddpg", "20_000 * unit", "1e30 * unit", outlives_a_glitch("reward", 5_000)),
 }
 
 

@@ -66,12 +66,12 @@ def replayed(agent, *rewards):
 @pytest.mark.parametrize("glitch", [1e5, -1e6, 1e300])
 def test_ddpg_leaves_out_a_glitch_of_the_reward(glitch):
     agent = ddpg_after(SIGNS, tensor([glitch], dtype=torch.float64))
-    close(agent.reward_unit, 3)
+    close(agent.reward_unit, 2)
     assert replayed(agent, 1.0, glitch) == [1, 0]
 
 
 def test_ddpg_takes_back_a_huge_reward_that_recurs():
-    assert replayed(ddpg_after(SIGNS, *[tensor([-1e5])] * 3), 1.0, -1e5) == [1, -1e5]
+    assert replayed(ddpg_after(SIGNS, *[tensor([-1e5])] * 4), 1.0, -1e5) == [1, -1e5]
 
 
 @pytest.mark.parametrize(("cost", "goal"), [(0, 1), (0, 1e9), (0.01, 100)])
