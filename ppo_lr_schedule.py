@@ -339,7 +339,7 @@ def learn(args: Args, envs: gym.vector.VectorEnv, agent: Agent, schedule: lr_sch
             obs = next_obs
             ended = terminated | truncated
             if ended.any():
-                episodes += zip(returns[ended], lengths[ended], strict=True)
+                episodes += list(zip(returns[ended], lengths[ended], strict=True))
                 returns[ended] = lengths[ended] = 0
                 obs, _ = envs.reset(options={"reset_mask": ended})
         rollout = Rollout(*(stacked(column, device) for column in zip(*steps, strict=True)))

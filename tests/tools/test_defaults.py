@@ -28,9 +28,8 @@ def test_a_return_that_is_lost_again_is_reached_but_not_kept(defaults, goal, sha
 
 
 def test_a_run_is_repeated_only_under_other_defaults(defaults, monkeypatch, capsys):
-    monkeypatch.setattr(
-        sys, "argv", ["defaults.py", "ddpg", "--envs", "Pendulum-v1", "--seeds", "1", "--steps", "1", "--run", "ours", "--results", "x"]
-    )
+    command = "defaults.py ddpg --envs Pendulum-v1 --seeds 1 --steps 1 --run ours --results x"
+    monkeypatch.setattr(sys, "argv", command.split())
     monkeypatch.setattr(defaults, "describe_machine", lambda: {"machine": "any", "versions": "any"})
     monkeypatch.setattr(defaults.torch, "set_flush_denormal", lambda on: None)  # it would hold for the later tests
     trained = []
