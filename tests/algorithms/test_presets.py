@@ -26,6 +26,7 @@ SHORT_RUNS = {  # each passes through episodes' ends, and down its schedule
         "update_epochs": 2,
         "stop_iters": 2,
     },
+    "ppo_lr_schedule paper": {"env_id": "Pendulum-v1", "num_steps": 128, "update_epochs": 1, "stop_iters": 2},
     "ppo_lr_schedule cleanrl": {"stop_iters": 2},
     "ppo_lr_schedule rllib": {"num_steps": 16, "stop_iters": 2},
     "ppo_central_critic mpe": {"share_parameters": True, "stop_iters": 2},
@@ -66,4 +67,6 @@ def test_a_preset_makes_its_released_updates(name):
 
 
 if __name__ == "__main__":
+    authors_code = {"normalize_obs": True, "norm_adv": True, "anneal_lr": "linear"}  # flags in the measured runs
+    importlib.import_module("ppo_lr_schedule").PRESETS["paper"] |= authors_code
     print(json.dumps({name: {"settings": settings(name), "weights": projected_weights(name)} for name in SHORT_RUNS}))

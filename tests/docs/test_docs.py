@@ -19,6 +19,7 @@ import ppo_lr_schedule
 from helpers import ROOT, SCRIPTS, close, each, probe, train
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+SIDE_PAGES = [ROOT / "benchmarks/README.md", ROOT / "tests/README.md"]
 BY_FILE = {f"{script.__name__}.py": script for script in SCRIPTS}
 BUDGETS = {  # a flag given twice takes its last value
     ddpg: "--total-timesteps 80 --no-as-test",
@@ -66,11 +67,15 @@ def test_a_page_runs_from_top_to_bottom(page, capsys):
             exec(text, names)
         else:
             for line in text.splitlines():
-                is_long = text in blocks_not_run(page) or "# long" in line or text.startswith("# long")
-                (assert_flags_exist if is_long else run_briefly)(line, capsys)
+                (assert_flags_exist if text in blocks_not_run(page) else run_briefly)(line, capsys)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_manual_stays_short():
+    words = {page.name: len(page.read_text().split()) for page in PAGES}
+    assert sum(words.values()) <= 18_000 and words["results.md"] <= 2_000, words
+
+
+@pytest.mark.parametrize("page", PAGES + SIDE_PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_links_and_cited_tests_exist(page):
     text, tests = page.read_text(), "".join(x.read_text() for x in (ROOT / "tests").rglob("test_*.py"))
     for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
