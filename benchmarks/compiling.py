@@ -3,16 +3,19 @@
     python benchmarks/compiling.py --cases ddpg long
     python benchmarks/compiling.py --baseline ../older-checkout
 
-A rate runs from a run's first logged update to its last, which leaves out start-up and compiling.
+A rate runs from a run's first logged update to its last, which leaves out start-up and compiling. A start is the time
+to that first update in a new process: cold with empty caches, and warm after that.
 """
 
 import contextlib
 import importlib.util
 import io
+import multiprocessing
 import os
 import sys
 import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
@@ -33,7 +36,7 @@ CASES: dict[str, tuple[str, dict[str, Any]]] = {  # each is a few seconds of wor
         "cql",
         {"preset": "locomotion", "random_steps": 2_000, "updates_per_iter": 300, "stop_iters": 1, **CHEETAH},
     ),
-    "ppo": ("ppo_lr_schedule", {"stop_iters": 40}),
+    "ppo": ("ppo_lr_schedule", {"stop_iters": 12}),
     "mujoco": ("ppo_lr_schedule", {"preset": "mujoco", "stop_iters": 8, "env_id": "Hopper-v4"}),
     "central": ("ppo_central_critic", {"stop_iters": 20}),
 }
@@ -65,12 +68,24 @@ def timed(script: ModuleType, settings: dict[str, Any]) -> tuple[float, float]:
     return (last.step - first.step) / (last.wall_time - first.wall_time), first.wall_time - began
 
 
+def start_seconds(case: str) -> float:
+    name, settings = CASES[case]
+    return timed(script_in(ROOT, name, "new"), settings | {"compile": True})[1]
+
+
+def cold_and_warm_start(case: str, cache: str) -> list[float]:
+    os.environ["TMPDIR"] = os.environ["TORCHINDUCTOR_CACHE_DIR"] = cache  # torch keeps its headers in the first
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as processes:
+        return list(processes.map(start_seconds, [case] * 2))
+
+
 def gain(rates: list[float], yardsticks: list[float]) -> str:
     ratios = [rate / yardstick for rate, yardstick in zip(rates, yardsticks, strict=True)]
     return f"{median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})"
 
 
-def table_row(case: str, args: Args) -> list[str]:
+def table_row(case: str, args: Args, cache: str) -> list[str]:
+    starts = cold_and_warm_start(case, cache)
     name, settings = CASES[case]
     script = script_in(ROOT, name, "new")
     sides = {"plain": (script, settings), "compiled": (script, settings | {"compile": True})}
@@ -78,15 +93,12 @@ def table_row(case: str, args: Args) -> list[str]:
         sides["baseline"] = (script_in(args.baseline, name, "old"), settings)
 
     rates: dict[str, list[float]] = {side: [] for side in sides}
-    starts: dict[str, list[float]] = {side: [] for side in sides}
     for _ in range(args.rounds):
         for side, run in sides.items():
-            rate, start = timed(*run)
-            rates[side].append(rate)
-            starts[side].append(start)
+            rates[side].append(timed(*run)[0])
 
     row = [case, f"{median(rates['plain']):,.0f}", f"{median(rates['compiled']):,.0f}"]
-    row += [gain(rates["compiled"], rates["plain"]), f"{starts['compiled'][0]:.0f}", f"{starts['compiled'][-1]:.0f}"]
+    row += [gain(rates["compiled"], rates["plain"]), *(f"{seconds:.0f}" for seconds in starts)]
     if args.baseline:
         row += [gain(rates["plain"], rates["baseline"]), gain(rates["compiled"], rates["baseline"])]
     return row
@@ -96,14 +108,13 @@ def main() -> None:
     args = tyro.cli(Args)
     if unknown := set(args.cases) - set(CASES):
         sys.exit(f"error: there is no case {unknown.pop()}: choose from {', '.join(CASES)}")
-    header = ["Case", "Plain, steps/s", "Compiled, steps/s", "Speed-up", "First start, s", "Last start, s"]
+    header = ["Case", "Plain, steps/s", "Compiled, steps/s", "Speed-up", "Cold start, s", "Warm start, s"]
     if args.baseline:
         header += ["Plain over the baseline", "Compiled over the baseline"]
     print(f"| {' | '.join(header)} |\n" + "|---" * len(header) + "|")
-    with tempfile.TemporaryDirectory() as cache:
-        os.environ["TORCHINDUCTOR_CACHE_DIR"] = cache  # so that the first round finds no graph of an earlier run
+    with tempfile.TemporaryDirectory() as caches:
         for case in args.cases:
-            print(f"| {' | '.join(table_row(case, args))} |", flush=True)
+            print(f"| {' | '.join(table_row(case, args, tempfile.mkdtemp(dir=caches)))} |", flush=True)
 
 
 if __name__ == "__main__":
