@@ -360,30 +360,32 @@ def learn(args: Args, envs: list["TeamEnv"], agent: Agent, run: "Run") -> None:
         env.reset(seed=mixed_seed(args.seed, run.steps, n))
     while not run.is_over():
         # Play: each agent samples from its own observation.
-        steps, sampled, returns, lengths = [], [], [], []
+        steps, returns, lengths = [], [], []
         for _ in range(args.num_steps):
             seed_torch(args.seed, run.steps)  # or an env that seeds torch would make the samples repeat
             team_obs = [np.array(own) for own in zip(*(env.obs for env in envs), strict=True)]  # each [N, O]
             require_finite(observation=np.hstack(team_obs))
             actions, env_actions = agent.act([torch.as_tensor(own, device=device) for own in team_obs])
-            sampled.append(actions)
+            outcomes = []
             arrays = [own.cpu().numpy() for own in env_actions]
             for env, *team_action in zip(envs, *arrays, strict=True):
                 obs, acted = env.obs, env.acts
                 next_obs, reward, terminated, truncated, info = env.step(team_action)  # info[name] is an agent's
-                steps.append((obs, reward, next_obs, terminated, truncated, acted, env.acts if env.live else truncated))
+                acts_next = env.acts if env.live else truncated
+                outcomes.append((obs, reward, next_obs, terminated, truncated, acted, acts_next))
                 if not env.live:  # the step above got the episode's true last observation
                     returns.append(env.returns)
                     lengths.append(env.length)
                     team_returns[env].append(sum(env.returns))
                     env.reset()
+            steps.append([step_of(i, action, outcomes) for i, action in enumerate(actions)])
             run.steps += args.num_envs
 
         # Learn.
         seed_torch(args.seed, run.steps, iteration)
         lr_factor = {"none": 1.0, "linear": 1 - iteration * rollout_size / run.budget}[args.anneal_lr]
         scale_rates(lr_factor, agent.learners)
-        metrics, explained = agent.learn([rollout_of(i, steps, sampled) for i in range(len(actions))], lr_factor)
+        metrics, explained = agent.learn([rollout_of(own, device) for own in zip(*steps, strict=True)], lr_factor)
         require_finite(loss=float(sum(metrics.values())))
         iteration += 1
 
@@ -444,14 +446,15 @@ def critic_output(learner: Learner, batch: Batch, views: Tensor) -> Tensor:  # -
     return torch.cat([checkpoint(critic_output, learner, piece, views, use_reentrant=False) for piece in pieces])
 
 
-def rollout_of(i: int, steps: list, sampled: list) -> Rollout:
-    """Agent i's part of the team's T * N steps, and of the T times that it sampled."""
-    action = torch.stack([actions[i] for actions in sampled])  # [T, N, A]
-    obs, reward, next_obs, *flags = (np.array([step[i] for step in column]) for column in zip(*steps, strict=True))
+def step_of(i: int, action: Tensor, outcomes: list) -> tuple:
+    """Agent i's part of what the N envs gave in one step. As arrays, it costs the garbage collector no time."""
+    obs, reward, next_obs, *flags = (np.array([x[i] for x in column]) for column in zip(*outcomes, strict=True))
     require_finite(observation=next_obs, reward=reward)
-    columns = obs, reward.astype(np.float32), next_obs, *flags
-    own_obs, *rest = (torch.as_tensor(x, device=action.device).unflatten(0, action.shape[:2]) for x in columns)
-    return Rollout(own_obs, action, *rest)
+    return obs, action, reward.astype(np.float32), next_obs, *flags
+
+
+def rollout_of(steps: Any, device: torch.device) -> Rollout:  # an agent's T steps
+    return Rollout(*(torch.stack(list(map(torch.as_tensor, column))).to(device) for column in zip(*steps, strict=True)))
 
 
 def as_rows(rollout: Rollout) -> Rollout:  # [T, N, ...] -> [T * N, ...]
