@@ -3,8 +3,10 @@
 from collections.abc import Callable, Sequence
 from functools import partial
 
+import numpy as np
+
 from . import actions, arrays, episodes, fillers, missing, ordering, sources, stored_runs
-from .errors import explained
+from .errors import explained, require
 from .joining import Piece, table_of
 from .options import Options, parse_columns
 from .table import Chunk
@@ -32,6 +34,9 @@ def read(
     with explained(MemoryError, f"{', '.join(paths)}: out of memory"):
         tables = sources.read_tables(paths, options)
         if played:
+            for name, x in played.items():  # a log may have an empty cell, but this is a fault of the env
+                is_bad = ~np.isfinite(x).reshape(len(x), -1).all(axis=1)
+                require(not is_bad.any(), f"random play: {name} is NaN or infinite in row {is_bad.argmax()}")
             chunk = Chunk(played, str, {"is_clean": True, "action_units": "env"})
             tables = [table_of([Piece(chunk, options, 0, 0)], "random play", options)]
         env = next(({"env": table.about["env"]} for table in tables if table.about.get("env")), {})

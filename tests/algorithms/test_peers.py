@@ -111,6 +111,7 @@ def test_ppo_agrees_with_stable_baselines3(env_id):
 @pytest.mark.parametrize("spaces", [BOX, {"obs_size": 3, "counts": 2, "start": 0, "dtype": "int64"}])
 def test_the_central_critic_with_one_agent_is_ppo(spaces):
     same = {"learning_rate": 1e-3, "num_minibatches": 1, "ent_coef": 0.1, "hidden_sizes": (8,)}
+    same |= {"gamma": 0.99, "update_epochs": 4, "target_kl": None}
     agent, team = ppo.Agent(ppo.Args(**same), spaces), central.Agent(central.Args(**same), {"solo": spaces})
     torch.manual_seed(0)
     pairs, seen = (

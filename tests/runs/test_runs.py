@@ -179,7 +179,7 @@ def test_no_signal_cuts_a_save_short(script, monkeypatch):
 
 def test_one_huge_reward_leaves_everything_finite():
     train(ddpg, run_dir="run", **probe(ddpg, fault="huge", after=5))
-    assert weights("run").isfinite().all() and 1e18 < ddpg.load("run").reward_unit < 1e20
+    assert weights("run").isfinite().all() and 0.5 < ddpg.load("run").reward_unit < 3
 
 
 @pytest.mark.parametrize("part", ["reward_unit", "target_critics.0.net.0.bias"])

@@ -83,7 +83,7 @@ def checked(capsys, monkeypatch):
     monkeypatch.setattr(env_play, "STEPS", 100)
     monkeypatch.setattr(envs, "MOST_STEPS", 300)
     monkeypatch.setattr(env_play, "MOST_SECONDS", 600)
-    registered = set(gym.registry)
+    registered = dict(gym.registry)
 
     def check_env(env_id, *words, source="", changes=None):
         for old, new in (changes or {}).items():
@@ -99,6 +99,7 @@ def checked(capsys, monkeypatch):
     for env_id in gym.registry.keys() - registered:
         if env_id.startswith(("Tank", "Homing")):
             del gym.registry[env_id]
+    gym.registry.update(registered)  # another test may have registered the same id
 
 
 def assert_one_finding(outcome, finding):
