@@ -219,7 +219,7 @@ class Agent(nn.Module):
         self.q_offset = nn.Buffer(torch.zeros(()))
         self.q_range = nn.Buffer(torch.tensor([-math.inf, math.inf]), persistent=False)  # what the rewards allow
         named: dict = {None: -action_size, "narrow": -10 * action_size}  # [2]'s keeps a policy off an on-off log
-        self.target_entropy = named.get(args.target_entropy, args.target_entropy)
+        self.target_entropy: Any = named.get(args.target_entropy, args.target_entropy)
 
         self.actor = Actor(obs_size, action_size, args)
         self.critic = TwinCritic(obs_size, action_size, args)

@@ -115,7 +115,12 @@ def train_and_score(task: str, variant: dict[str, Any], seed: int, options: Opti
     """A run's result, with its score. Training sees only the log and the actions' bounds."""
     log_path, env = options.out / f"{task}.npz", make_env(task)
     low, high = tuple(env.action_space.low.tolist()), tuple(env.action_space.high.tolist())
-    settings = variant | {"seed": seed, "stop_iters": options.stop_iters, "action_low": low, "action_high": high}
+    settings: dict[str, Any] = variant | {
+        "seed": seed,
+        "stop_iters": options.stop_iters,
+        "action_low": low,
+        "action_high": high,
+    }
     identity = hashlib.sha256(log_path.read_bytes() + repr(cql.Args(**settings)).encode()).hexdigest()
     run_dir = options.out / task / f"seed-{seed}-{identity[:12]}"
     score_path = run_dir / f"score-{options.episodes}.json"

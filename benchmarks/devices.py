@@ -110,7 +110,7 @@ def check(case: Case) -> tuple[float, float, bool]:
 
 def rates(case: Case) -> list[float]:
     settings = case.settings | {case.budget: case.long}
-    ways = {}, {"cuda": True}, {"cuda": True, "compile": True}
+    ways: list[dict] = [{}, {"cuda": True}, {"cuda": True, "compile": True}]
     return [timed(import_module(case.script), settings | way)[0] for way in ways]
 
 
