@@ -239,7 +239,8 @@ class Agent(nn.Module):
         if self.args.scale_rewards:  # Deviation: the rewards' root mean square, unlike the returns' spread in [7]
             unit = self.reward_unit
             size = reward.double().abs()
-            # 20,000 units may be a simulator's glitch, so they only double the unit. After only zeros, it is 1e-30.
+            # A reward of 20,000 units may be a simulator's glitch, so it counts as 10. The floor below then doubles
+            # the unit, and a reward that recurs soon counts whole. A unit of 1e-30 means that all were 0 so far.
             size = size.where((size < 20_000 * unit) | (unit <= 1e-30), 10 * unit)
             mean_square = unit.square().lerp(size.square().mean(), share)
             floor = weight * size.max() / 5  # as in [7], or a first reward after many zeros is enormous
