@@ -8,7 +8,7 @@
 
 A critic Q(s, a) learns from replayed transitions, against targets from slowly moving copies of both networks.
 An actor mu(s) learns to pick the action that the critic rates highest. `Agent.update` and `learn` are the algorithm.
-The defaults add later papers' improvements to [1], each with a flag. `--preset paper` switches them off.
+The defaults add later papers' improvements to [1], most with a flag. `--preset paper` switches nearly all off.
 
     python ddpg.py --env-id Pendulum-v1 --cuda
     python ddpg.py --env-id HalfCheetah-v4 --preset long
@@ -222,7 +222,7 @@ class Agent(nn.Module):
         if update_actor:
             pre_tanh = self.actor(obs)
             actor_loss = -self.critics[0](obs, pre_tanh.tanh()).mean()
-            # Deviation: unlike [5], no penalty while |action| < tanh(2.5) = 0.99. Beyond it, tanh passes no gradient.
+            # Deviation: unlike [5], no penalty while |action| < tanh(2.5) = 0.99. Beyond it, tanh is nearly flat.
             saturation = (pre_tanh.abs() - 2.5).relu().square().mean()
             self.actor_optimizer.zero_grad()
             (actor_loss + args.saturation_weight * saturation).backward(inputs=list(self.actor.parameters()))
@@ -239,7 +239,7 @@ class Agent(nn.Module):
         if self.args.scale_rewards:  # Deviation: the rewards' root mean square, unlike the returns' spread in [7]
             unit = self.reward_unit
             size = reward.double().abs()
-            # A reward of 20,000 units may be a simulator's glitch, so it counts as 10. The floor below then doubles
+            # Deviation: a reward of 20,000 units may be a glitch, so it counts as 10. The floor below then doubles
             # the unit, and a reward that recurs soon counts whole. A unit of 1e-30 means that all were 0 so far.
             size = size.where((size < 20_000 * unit) | (unit <= 1e-30), 10 * unit)
             mean_square = unit.square().lerp(size.square().mean(), share)
@@ -507,7 +507,7 @@ class Normalizer(nn.Module):
 
     def observe(self, x: Tensor, weight: Tensor) -> Tensor:
         """Pools the rows [B, size] with the earlier ones, each counted `weight` times. Returns their share of all."""
-        # Deviation: or one glitch of a simulator would ruin the statistics for good. What recurs widens the reach.
+        # Deviation: clip outliers, or one glitch would ruin the statistics for good. The limit grows if they recur.
         reach = torch.where(self.count > 0, 100 * self.std, math.inf)
         var, mean = torch.var_mean(x.clamp(self.mean - reach, self.mean + reach), dim=0, correction=0)
         added = weight * len(x)

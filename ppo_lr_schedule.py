@@ -519,7 +519,7 @@ class Normalizer(nn.Module):
         self.double()
 
     def clip_outliers(self, x: Tensor) -> Tensor:  # [B, size], or [B] if the size is 1
-        """Deviation: or one glitch of a simulator would ruin the statistics for good. What recurs widens the reach."""
+        """Deviation: clip outliers, or one glitch would ruin the statistics for good. The limit grows if they recur."""
         if not self.enabled:
             return x
         center = x.median(dim=0).values

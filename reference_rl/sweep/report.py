@@ -69,7 +69,7 @@ def table(rows: list[Row]) -> str:
         for row in on_env:
             line = {name: cell(name, value) for name, value in row.items() if name not in ("env", OWN_STARTS)}
             if row is not first and score in row and score in first:
-                line[f"{score} less the first's"] = difference(row[score], first[score])
+                line[f"{score} minus the first row's"] = difference(row[score], first[score])
             lines.append(line)
 
     paragraphs = [markdown(lines), note_on_intervals(rows)]
@@ -168,9 +168,9 @@ def across_envs(rows: list[Row], score: str) -> str:
         mean, low, high = with_interval(interquartile_mean, by_env)
         line = {"over all envs": name, "interquartile mean": f"{mean:.2f} ({low:.2f} to {high:.2f})"}
         if by_env is not first:
-            line["less the first's"] = with_verdict(*with_interval(gain, by_env + first), digits=2)
+            line["minus the first row's"] = with_verdict(*with_interval(gain, by_env + first), digits=2)
         lines.append(line)
     note = (
-        "On each env, the worst run scores 0 and the best 1. The bootstrap resamples seeds alone, and few flatter it."
+        "On each env, the worst run scores 0 and the best 1. With few seeds, the bootstrap's interval is too narrow."
     )
     return f"{markdown(lines)}\n\n{note}"
