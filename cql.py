@@ -23,6 +23,7 @@ actions. `Agent.update` and `learn` are the algorithm. An env, if there is one, 
 [8] Naik et al. 2024, reward centring, https://arxiv.org/abs/2405.09999
 [9] Andrychowicz et al. 2017, HER, https://arxiv.org/abs/1707.01495, whose code clips targets to the possible returns
 [10] Wiewiora 2003, shaping by a potential only shifts Q, https://arxiv.org/abs/1106.5267
+[11] Seitzer et al. 2022, beta-NLL, https://arxiv.org/abs/2203.09168
 
 Shapes: B batch, K steps of a return, P rows in the penalty, S sampled actions, R dataset rows, O observation, A action;
 a leading 2 is the twin critics. Actions lie in [-1, 1] until `to_env_units`. alpha and tau are those of [2].
@@ -75,18 +76,20 @@ class Args(metaclass=WithPresets):
     """Train CQL on a dataset with continuous actions."""
 
     preset: Literal["quick", "paper", "locomotion", "clone"] = "quick"  # a set of defaults; typed flags still win
-    conservatism: float = 1.0  # the dial: more stays nearer to the data, less trusts the critic to improve on it
-    cql_weight: float = 3.0  # weight of the conservative term, which is alpha in [1]; 0 switches it off
-    cql_temperature: float = 0.7  # the softness of the term's maximum, and alpha's first value
+    conservatism: float = 1.0  # divides the rewards: more stays nearer to the data, less trusts the critic more
+    cql_weight: float = 2.7  # weight of the conservative term, which is alpha in [1]; 0 switches it off
+    cql_temperature: float = 0.75  # the softness of the term's maximum; the entropy's weight also starts here
     cql_actions: int = 2  # actions from each of the term's three proposals
     cql_rows: int = 32  # rows of a batch that estimate the term
     lagrange_target: float | None = None  # tune a multiplier on the weight, to hold the term at this: tau in [1]
     bc_updates: int = 0  # first updates in which the actor only clones the data, as in the code of [1]
-    bc_weight: float = 0.05  # weight of cloning beside Q in the actor's loss [6]; 0 in [1]
+    bc_weight: float = 0.11  # weight of cloning beside Q in the actor's loss [6]; 0 in [1]
+    bc_beta: float = 0.5  # weights it by the policy's variance to this power [11], or a narrow policy would only clone
+    bc_limit: float = 0.9  # it clips the data's actions to this size, as a tanh needs an infinite input to reach 1
     relative_bc: bool = False  # multiply bc_weight by the mean |Q| [4], so that Q does not outgrow the cloning
     gamma: float = 0.99  # discount factor; the policy looks about 1 / (1 - gamma) steps ahead
     n_step: int = 2  # steps of the data in a target [3]; 1 in [1]
-    peng_lambda: float = 0.7  # how far a target trusts the data's next step over the critic [3]
+    peng_lambda: float = 0.5  # how far a target trusts the data's next step over the critic [3]
     tau: float = 0.02  # how far each update moves the targets
     actor_lr: float = 2e-3  # the actor's learning rate
     critic_lr: float = 3e-3  # the critics' learning rate
@@ -94,7 +97,7 @@ class Args(metaclass=WithPresets):
     momentum: float = 0.5  # Adam's beta1. The critics push Q down wherever the actor goes, and at 0.9 both overshoot
     actor_decay: float = 0.0  # AdamW's weight decay, against an actor that learns a small dataset's noise [7]
     anneal_lr: Literal["none", "linear"] = "linear"  # bring the rates to 0 at the budget's end
-    target_entropy: float | Literal["narrow"] | None = "narrow"  # alpha's aim; by dimension, narrow is -10, None -1
+    target_entropy: float | Literal["narrow"] | None = "narrow"  # narrow is -10 for each action, and None -1
     min_log_std: float = -5.0  # the policy's least log std, as in the code of [1]
     hidden_sizes: tuple[int, ...] = (64, 64)  # widths of all networks
     critic_sizes: tuple[int, ...] | None = None  # other widths for the critics, which are most of the cost
@@ -148,9 +151,9 @@ PRESETS: dict[str, dict] = {
                   batch_size=256, hidden_sizes=(256, 256, 256), layer_norm=False, scale_rewards=False, stop_iters=1_000,
                   eval_every=10, center_rewards=False, clip_targets=False, gamma=0.99, min_log_std=-5.0,
                   target_entropy=None),  # the code of [1], with CORL's settings
-    "locomotion": dict(cql_weight=0.4, cql_temperature=0.04, bc_weight=0.01, relative_bc=True, n_step=5,
-                       peng_lambda=0.9, hidden_sizes=(256, 256), critic_sizes=(128, 128), actor_decay=0.1,
-                       center_rewards=False, clip_targets=False, target_entropy=None, min_log_std=-5.0,
+    "locomotion": dict(cql_weight=0.4, cql_temperature=0.04, bc_weight=0.01, bc_beta=0.0, bc_limit=0.999,
+                       relative_bc=True, n_step=5, peng_lambda=0.9, hidden_sizes=(256, 256), critic_sizes=(128, 128),
+                       actor_decay=0.1, center_rewards=False, clip_targets=False, target_entropy=None,
                        cql_rows=64, eval_every=10, gamma=0.999),  # at 0.99, a fall costs too little to be avoided
     "clone": dict(bc_updates=10**15, cql_weight=0.0, cql_rows=1, n_step=1, critic_sizes=(1,),  # the critics go unused
                   cql_temperature=0.12, target_entropy=None, min_log_std=-3.8),  # with no critic, these set the noise
@@ -202,9 +205,11 @@ def tanh_gaussian(mean: Tensor, log_std: Tensor, noise: Tensor) -> tuple[Tensor,
     return u.tanh(), (log_normal - log_slope).sum(dim=-1)
 
 
-def log_likelihood(mean: Tensor, log_std: Tensor, action: Tensor) -> Tensor:  # log pi of given actions: [B, A] -> [B]
-    noise = (action.clamp(-0.999, 0.999).atanh() - mean) / log_std.exp()  # the draw that would have given them
-    return tanh_gaussian(mean, log_std, noise)[1]
+def log_likelihood(mean: Tensor, log_std: Tensor, action: Tensor, limit: float = 0.999, beta: float = 0.0) -> Tensor:
+    """log pi of given actions, less a constant: [B, A] -> [B]. Each dimension is weighted by variance**beta [11]."""
+    noise = (action.clamp(-limit, limit).atanh() - mean) / log_std.exp()  # the draw that would have given them
+    weight = (2 * beta * log_std.detach()).exp()
+    return (weight * (-noise.square() / 2 - log_std)).sum(dim=-1)
 
 
 class Agent(nn.Module):
@@ -218,7 +223,7 @@ class Agent(nn.Module):
         self.reward_unit = nn.Buffer(torch.ones(()))  # Q = q_offset + reward_unit * what a critic gives
         self.q_offset = nn.Buffer(torch.zeros(()))
         self.q_range = nn.Buffer(torch.tensor([-math.inf, math.inf]), persistent=False)  # what the rewards allow
-        named: dict = {None: -action_size, "narrow": -10 * action_size}  # [2]'s keeps a policy off an on-off log
+        named: dict = {None: -action_size, "narrow": -10 * action_size}  # at [2]'s -1, no policy can be on-off
         self.target_entropy: Any = named.get(args.target_entropy, args.target_entropy)
 
         self.actor = Actor(obs_size, action_size, args)
@@ -261,13 +266,13 @@ class Agent(nn.Module):
             score = self.critic(obs, action).amin(dim=0)
             if args.bc_weight:
                 bc_weight = args.bc_weight * (q.detach().abs().mean() if args.relative_bc else 1)
-                score = score + bc_weight * log_likelihood(mean, log_std, batch.action)
+                score = score + bc_weight * log_likelihood(mean, log_std, batch.action, args.bc_limit, args.bc_beta)
         actor_loss = (alpha * log_prob - score).mean()
         self.actor_optimizer.zero_grad()
         actor_loss.backward(inputs=list(self.actor.parameters()))
         self.actor_optimizer.step()
 
-        # alpha rises while the entropy is below its target ([2], Eq. 18), the multiplier while the gap is above its.
+        # alpha rises while the entropy is too low ([2], Eq. 18), and the multiplier while the gap is too large.
         entropy = -log_prob.detach().mean()
         dual_loss = -self.log_alpha * (self.target_entropy - entropy)
         if args.lagrange_target is not None:
@@ -289,7 +294,7 @@ class Agent(nn.Module):
         """y = r + gamma * min(Q1', Q2')(s', a'), where a' is the policy's. [1] drops SAC's entropy here."""
         args = self.args
         next_q = self.target_critic(next_obs, next_action).amin(dim=0)  # [K, B]
-        if args.clip_targets:  # what the term takes from Q would else add up along an endless episode [9]
+        if args.clip_targets:  # [9]; otherwise each step of bootstrapping adds to what the gap takes from Q
             low, high = (self.q_range - self.q_offset) / self.reward_unit
             next_q = next_q.clamp(low, high)
         reward = self.centered(batch.reward, batch.terminated) / self.reward_unit
@@ -376,8 +381,8 @@ def learn(args: Args, data: "Dataset", agent: Agent, run: "Run") -> None:
 
 def train(args: Args, on_evaluation: Callable | None = None) -> dict:
     """Sets up a run, and learns. on_evaluation(steps, eval_return) may end it by returning True."""
-    require_within(args, 0, 1, "gamma", "peng_lambda")
-    require_within(args, 1e-9, 1, "tau")
+    require_within(args, 0, 1, "gamma", "peng_lambda", "bc_beta")
+    require_within(args, 1e-9, 1, "tau", "bc_limit")
     require_within(args, 0, 1e38, "cql_weight", "bc_weight")
     require_within(args, 1e-9, 1e9, "cql_temperature", "conservatism")
     require_within(args, -20, 2, "min_log_std")
@@ -737,7 +742,7 @@ def conventions(agent: Agent) -> dict:
 def upgrade_checkpoint(saved: dict) -> None:
     """Gives a run the settings that came after it, at the values with which it trained, and today's buffers."""
     later_flags = {"conservatism": 1.0, "center_rewards": False, "clip_targets": False, "min_log_std": -5.0}
-    saved["args"] = later_flags | saved["args"]
+    saved["args"] = later_flags | {"bc_beta": 0.0, "bc_limit": 0.999} | saved["args"]
     weights = saved["parts"]["agent"]
     weights.setdefault("q_offset", torch.zeros(()))
     for name in ("normalize.count", "normalize.var"):

@@ -44,6 +44,7 @@ HELD_OUT = ("digester", "chlorine")  # no default was chosen on these
 ABLATIONS: dict[str, dict[str, Any]] = {  # each takes one mechanism out of the defaults
     "no-conservative-term": {"cql_weight": 0.0},
     "no-cloning": {"bc_weight": 0.0},
+    "plain-cloning": {"bc_beta": 0.0},
     "one-step": {"n_step": 1},
     "no-clip-targets": {"clip_targets": False},
     "no-center-rewards": {"center_rewards": False},
@@ -66,7 +67,7 @@ class Options:
     conservatism: tuple[float, ...] = (cql.Args.conservatism,)  # the values to try
     clone: bool = True  # run --preset clone too
     ablations: tuple[str, ...] = ()  # names in ABLATIONS, or all
-    seeds: tuple[int, ...] = (601, 602, 603)  # the defaults were chosen on seeds below 500
+    seeds: tuple[int, ...] = (611, 612, 613)  # the defaults were chosen on seeds below 500
     stop_iters: int = 10  # thousands of updates in a run
     compile: bool = False  # give cql.py --compile
     episodes: int = 20  # in an evaluation; episode i starts from seed 1000 + i

@@ -170,7 +170,5 @@ def across_envs(rows: list[Row], score: str) -> str:
         if by_env is not first:
             line["minus the first row's"] = with_verdict(*with_interval(gain, by_env + first), digits=2)
         lines.append(line)
-    note = (
-        "On each env, the worst run scores 0 and the best 1. With few seeds, the bootstrap's interval is too narrow."
-    )
+    note = "On each env, the worst run scores 0 and the best 1. With few seeds, the bootstrap's interval is too narrow."
     return f"{markdown(lines)}\n\n{note}"

@@ -173,8 +173,29 @@ def test_cloning_in_the_actors_loss(only_clone, relative, share_of_q, share_of_c
     zero, never = torch.zeros(1, 1), torch.zeros(1, 1, dtype=torch.bool)
     loss = agent.update(cql.Batch(zero, zero + math.tanh(1), zero, zero[None], never, never), only_clone)
     log_prob = -0.5 - math.log(2 * math.pi) / 2
-    data_log_prob = -2 - math.log(2 * math.pi) / 2 - math.log(1 - math.tanh(1) ** 2)
-    close(loss["losses/actor_loss"], log_prob + share_of_q * 7 - share_of_cloning * data_log_prob)
+    close(loss["losses/actor_loss"], log_prob + share_of_q * 7 + share_of_cloning * 2**2 / 2)
+
+
+@pytest.mark.parametrize(("beta", "weights"), [(0.0, [1, 1]), (0.5, [0.5, 2]), (1.0, [0.25, 4])])
+def test_cloning_weights_each_dimension_by_its_variance(beta, weights):
+    mean, log_std = torch.zeros(1, 2, requires_grad=True), tensor([[0.5, 2]]).log().requires_grad_()
+    action = tensor([[math.tanh(0.5), -1]])  # the second is clipped, so the draws are 0.5 / 0.5 and -1 / 2
+    cql.log_likelihood(mean, log_std, action, math.tanh(1), beta).backward()
+    close(mean.grad[0], [weights[0] * 1 / 0.5, weights[1] * -0.5 / 2])  # draw / std
+    close(log_std.grad[0], [0, weights[1] * (0.25 - 1)])  # draw**2 - 1: the weight itself has no gradient
+
+
+@pytest.mark.parametrize(
+    ("only_clone", "loss"), [(False, 0.25 * 2 * (0.5**2 / 2 + math.log(2))), (True, 0.5 + math.log(2))]
+)
+def test_only_the_cloning_beside_q_is_weighted_and_clipped(only_clone, loss, noise_of_one):
+    settings = {"bc_weight": 0.25, "bc_beta": 0.5, "bc_limit": math.tanh(1), "cql_temperature": 1e-9, "critic_lr": 0.0}
+    agent = cql.Agent(cql.Args(hidden_sizes=(1,), n_step=1, layer_norm=False, **settings), BOX)
+    assign(agent.critic, [0] * 10)
+    assign(agent.actor, [0, 0, 0, 0, 0, math.log(2)])  # u ~ N(0, 2**2)
+    zero, never = torch.zeros(1, 1), torch.zeros(1, 1, dtype=torch.bool)
+    metrics = agent.update(cql.Batch(zero, zero + math.tanh(2), zero, zero[None], never, never), only_clone)
+    close(metrics["losses/actor_loss"], loss)
 
 
 def tiny_ppo(script, **settings):
