@@ -77,13 +77,13 @@ class Args(metaclass=WithPresets):
 
     preset: Literal["quick", "paper", "locomotion", "clone"] = "quick"  # a set of defaults; typed flags still win
     conservatism: float = 1.0  # divides the rewards: more stays nearer to the data, less trusts the critic more
-    cql_weight: float = 2.7  # weight of the conservative term, which is alpha in [1]; 0 switches it off
-    cql_temperature: float = 0.75  # the softness of the term's maximum; the entropy's weight also starts here
+    cql_weight: float = 2.8  # weight of the conservative term, which is alpha in [1]; 0 switches it off
+    cql_temperature: float = 0.7  # the softness of the term's maximum; the entropy's weight also starts here
     cql_actions: int = 2  # actions from each of the term's three proposals
     cql_rows: int = 32  # rows of a batch that estimate the term
     lagrange_target: float | None = None  # tune a multiplier on the weight, to hold the term at this: tau in [1]
     bc_updates: int = 0  # first updates in which the actor only clones the data, as in the code of [1]
-    bc_weight: float = 0.11  # weight of cloning beside Q in the actor's loss [6]; 0 in [1]
+    bc_weight: float = 0.1  # weight of cloning beside Q in the actor's loss [6]; 0 in [1]
     bc_beta: float = 0.5  # weights it by the policy's variance to this power [11], or a narrow policy would only clone
     bc_limit: float = 0.9  # it clips the data's actions to this size, as a tanh needs an infinite input to reach 1
     relative_bc: bool = False  # multiply bc_weight by the mean |Q| [4], so that Q does not outgrow the cloning

@@ -6,7 +6,8 @@
 
 Each finished run is added to defaults.jsonl and never repeated, so the command may be stopped and given again. Our
 runs count only while the script's defaults stay the same. After another change to it, delete its lines.
-Seconds are CPU time on one thread, without start-up and evaluation. Compare them only within one machine.
+Seconds are CPU time on one thread, without start-up and evaluation. If the peer's runs are from another machine than
+ours, it is timed on ours for a fifteenth of the steps, and its seconds follow from that: its steps all cost the same.
 The envs need the mujoco extra, and `pip install swig box2d`.
 """
 
@@ -147,6 +148,28 @@ def stored_run(results: Path, job: Run) -> Run | None:
     return next((run for run in runs if job.items() <= run.items()), None)
 
 
+def obtain_run(args: Args, job: Run, setup: dict[str, str]) -> Run | None:
+    """The stored run; or else a new one, if that is wanted and this machine can make it."""
+    run = stored_run(args.results, job)
+    if run is None and job["side"] in args.run and job.get("machine", setup["machine"]) == setup["machine"]:
+        train = {"ours": train_ours, "sb3": train_sb3}[job["side"]]
+        run = job | {"curve": train(job["algorithm"], job["env_id"], job["steps"], job["seed"]).points} | setup
+        with args.results.open("a") as file:
+            print(json.dumps(run), file=file)
+        print(f"{job['side']}, {job['env_id']}, seed {job['seed']}: {run['curve'][-1][2]}", file=sys.stderr)
+    return run
+
+
+def timed_on(machine: str, run: Run, args: Args, setup: dict[str, str]) -> Run:
+    """The peer's run, with the seconds that it would take on that machine. They are NaN if that is not known."""
+    if run["machine"] == machine:
+        return run
+    job = {name: run[name] for name in ("algorithm", "side", "env_id")}
+    trial = obtain_run(args, job | {"steps": math.ceil(run["steps"] / 15), "seed": 0, "machine": machine}, setup)
+    trial_steps, seconds, _ = trial["curve"][-1] if trial else (1, math.nan, 0)
+    return run | {"curve": [[steps, steps * seconds / trial_steps, score] for steps, _, score in run["curve"]]}
+
+
 def verdict(ours: np.ndarray, theirs: np.ndarray) -> str:  # of the final returns, seed by seed
     """A difference counts if it is more than twice its standard error."""
     if min(len(ours), len(theirs)) < 2:
@@ -173,7 +196,7 @@ def cells(curves: np.ndarray) -> list[str]:  # [seeds, points, 3] -> the final r
 
 
 def as_share(share: float) -> str:
-    return f"{share:.2f}" if share < math.inf else "never"
+    return "never" if share == math.inf else f"{share:.2f}"
 
 
 def print_table(runs: dict[str, dict[str, list[Run]]]) -> None:  # by env and side
@@ -204,15 +227,12 @@ def main() -> None:
     runs: dict[str, dict[str, list[Run]]] = {name: {"ours": [], "sb3": []} for name in args.envs or suite.envs.split()}
     for seed in args.seeds:  # outermost, so that a stopped command has covered every env
         for env_id, sides in runs.items():
-            for side, train in {"ours": train_ours, "sb3": train_sb3}.items():
+            for side in sides:
                 job: Run = {"algorithm": args.algorithm, "side": side, "env_id": env_id, "steps": steps, "seed": seed}
                 job |= {"defaults": digest_of_defaults(args.algorithm)} if side == "ours" else {}
-                run = stored_run(args.results, job)
-                if run is None and side in args.run:
-                    run = job | {"curve": train(args.algorithm, env_id, steps, seed).points} | setup
-                    with args.results.open("a") as file:
-                        print(json.dumps(run), file=file)
-                    print(f"{side}, {env_id}, seed {seed}: {run['curve'][-1][2]}", file=sys.stderr)
+                run = obtain_run(args, job, setup)
+                if run and side == "sb3" and sides["ours"]:
+                    run = timed_on(sides["ours"][-1]["machine"], run, args, setup)
                 sides[side] += [run] if run else []
     print_table(runs)
 

@@ -27,6 +27,19 @@ def test_a_return_that_is_lost_again_is_reached_but_not_kept(defaults, goal, sha
     assert defaults.time_shares(ours, np.array([[30, 10.0, goal]])) == shares
 
 
+@pytest.mark.parametrize(("ours_on", "seconds"), [("theirs", 10), ("this", 45), ("a third", math.nan)])
+def test_the_peer_is_timed_on_the_machine_of_our_runs(defaults, monkeypatch, tmp_path, ours_on, seconds):
+    def train(algorithm, env_id, steps, seed):  # 0.3 seconds a step
+        return type("Curve", (), {"points": [[steps, 0.3 * steps, 0]]})
+
+    monkeypatch.setattr(defaults, "train_sb3", train)
+    args = defaults.Args("ppo", results=tmp_path / "runs")
+    run = {"algorithm": "ppo", "side": "sb3", "env_id": "E", "steps": 150, "machine": "theirs", "curve": [[150, 10, 7]]}
+    timed = defaults.timed_on(ours_on, run, args, {"machine": "this"})
+    np.testing.assert_allclose(timed["curve"], [[150, seconds, 7]])
+    assert args.results.exists() == (ours_on == "this")
+
+
 def test_a_run_is_repeated_only_under_other_defaults(defaults, monkeypatch, capsys):
     command = "defaults.py ddpg --envs Pendulum-v1 --seeds 1 --steps 1 --run ours --results x"
     monkeypatch.setattr(sys, "argv", command.split())
