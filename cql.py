@@ -78,7 +78,7 @@ class Args(metaclass=WithPresets):
     preset: Literal["quick", "paper", "locomotion", "clone"] = "quick"  # a set of defaults; typed flags still win
     conservatism: float = 1.0  # divides the rewards: more stays nearer to the data, less trusts the critic more
     cql_weight: float = 2.8  # weight of the conservative term, which is alpha in [1]; 0 switches it off
-    cql_temperature: float = 0.7  # the softness of the term's maximum
+    cql_temperature: float = 0.7  # the softness of the term's maximum; the entropy's weight also starts here
     cql_actions: int = 2  # actions from each of the term's three proposals
     cql_rows: int = 32  # rows of a batch that estimate the term
     lagrange_target: float | None = None  # tune a multiplier on the weight, to hold the term at this: tau in [1]
@@ -93,8 +93,7 @@ class Args(metaclass=WithPresets):
     tau: float = 0.02  # how far each update moves the targets
     actor_lr: float = 2e-3  # the actor's learning rate
     critic_lr: float = 3e-3  # the critics' learning rate
-    initial_alpha: float | None = 0.05  # where the entropy's weight alpha starts; None is cql_temperature
-    alpha_lr: float = 4e-4  # the learning rate of alpha, and of the Lagrange multiplier
+    alpha_lr: float = 1e-3  # the learning rate of the entropy's weight alpha, and of the Lagrange multiplier
     momentum: float = 0.5  # Adam's beta1. The critics push Q down wherever the actor goes, and at 0.9 both overshoot
     actor_decay: float = 0.0  # AdamW's weight decay, against an actor that learns a small dataset's noise [7]
     anneal_lr: Literal["none", "linear"] = "linear"  # bring the rates to 0 at the budget's end
@@ -151,15 +150,13 @@ PRESETS: dict[str, dict] = {
                   tau=0.005, actor_lr=3e-5, critic_lr=3e-4, alpha_lr=3e-5, momentum=0.9, anneal_lr="none",
                   batch_size=256, hidden_sizes=(256, 256, 256), layer_norm=False, scale_rewards=False, stop_iters=1_000,
                   eval_every=10, center_rewards=False, clip_targets=False, gamma=0.99, min_log_std=-5.0,
-                  target_entropy=None, initial_alpha=None),  # the code of [1], with CORL's settings
+                  target_entropy=None),  # the code of [1], with CORL's settings
     "locomotion": dict(cql_weight=0.4, cql_temperature=0.04, bc_weight=0.01, bc_beta=0.0, bc_limit=0.999,
                        relative_bc=True, n_step=5, peng_lambda=0.9, hidden_sizes=(256, 256), critic_sizes=(128, 128),
                        actor_decay=0.1, center_rewards=False, clip_targets=False, target_entropy=None,
-                       initial_alpha=None, alpha_lr=1e-3,
                        cql_rows=64, eval_every=10, gamma=0.999),  # at 0.99, a fall costs too little to be avoided
     "clone": dict(bc_updates=10**15, cql_weight=0.0, cql_rows=1, n_step=1, critic_sizes=(1,),  # the critics go unused
-                  cql_temperature=0.12, target_entropy=None, min_log_std=-3.8,  # with no critic, these set the noise
-                  initial_alpha=None, alpha_lr=1e-3),
+                  cql_temperature=0.12, target_entropy=None, min_log_std=-3.8),  # with no critic, these set the noise
 }
 # fmt: on
 
@@ -232,7 +229,7 @@ class Agent(nn.Module):
         self.actor = Actor(obs_size, action_size, args)
         self.critic = TwinCritic(obs_size, action_size, args)
         self.target_critic = copy.deepcopy(self.critic)
-        self.log_alpha = nn.Parameter(torch.tensor(math.log(args.initial_alpha or args.cql_temperature)))
+        self.log_alpha = nn.Parameter(torch.tensor(math.log(args.cql_temperature)))
         self.log_multiplier = nn.Parameter(torch.zeros(()))
         betas = args.momentum, 0.999
         self.actor_optimizer = torch.optim.AdamW(
@@ -387,7 +384,7 @@ def train(args: Args, on_evaluation: Callable | None = None) -> dict:
     require_within(args, 0, 1, "gamma", "peng_lambda", "bc_beta")
     require_within(args, 1e-9, 1, "tau", "bc_limit")
     require_within(args, 0, 1e38, "cql_weight", "bc_weight")
-    require_within(args, 1e-9, 1e9, "cql_temperature", "initial_alpha", "conservatism")
+    require_within(args, 1e-9, 1e9, "cql_temperature", "conservatism")
     require_within(args, -20, 2, "min_log_std")
     require_within(args, 1, 16_384, "hidden_sizes", "critic_sizes", "n_step")
     require_within(args, 1, 1e6, "batch_size", "cql_rows")
@@ -745,7 +742,7 @@ def conventions(agent: Agent) -> dict:
 def upgrade_checkpoint(saved: dict) -> None:
     """Gives a run the settings that came after it, at the values with which it trained, and today's buffers."""
     later_flags = {"conservatism": 1.0, "center_rewards": False, "clip_targets": False, "min_log_std": -5.0}
-    saved["args"] = later_flags | {"bc_beta": 0.0, "bc_limit": 0.999, "initial_alpha": None} | saved["args"]
+    saved["args"] = later_flags | {"bc_beta": 0.0, "bc_limit": 0.999} | saved["args"]
     weights = saved["parts"]["agent"]
     weights.setdefault("q_offset", torch.zeros(()))
     for name in ("normalize.count", "normalize.var"):

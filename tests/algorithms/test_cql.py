@@ -189,17 +189,6 @@ def test_a_resume_keeps_the_random_play_even_if_the_env_would_not_repeat_it(monk
     assert torch.equal(weights(first["run_dir"]), weights(unbroken["run_dir"]))
 
 
-def test_a_short_run_acts_firmly_on_what_it_has_learnt():
-    """If alpha started at the term's temperature, the entropy would still hold the action near 0."""
-    actions = np.linspace(-1, 1, 200)
-    data = {"dataset": bandit(actions, rewards=actions), "action_low": (-1,), "action_high": (1,)}
-    greedy = []
-    for name, start in {"default": {}, "large": {"initial_alpha": None}}.items():
-        cql.train(cql.Args(**data, **start, stop_iters=1, updates_per_iter=200, run_dir=name))
-        greedy.append(cql.load(name).predict(np.zeros(1)).item())
-    assert greedy[0] > 0.6 and greedy[1] < 0.4
-
-
 def test_a_goal_needs_an_env():
     with pytest.raises(cql.BadInput, match="need an env"):
         train(cql, dataset=bandit(np.linspace(-1, 1, 20)), as_test=True)

@@ -166,7 +166,7 @@ def test_pengs_target(peng_lambda, terminated, continues, y):
     [(False, False, 1, 0.25), (False, True, 1, 0.25 * 7), (True, False, 0, 1), (True, True, 0, 1)],
 )
 def test_cloning_in_the_actors_loss(only_clone, relative, share_of_q, share_of_cloning, noise_of_one):
-    settings = {"n_step": 1, "bc_weight": 0.25, "critic_lr": 0.0, "initial_alpha": 1.0, "layer_norm": False}
+    settings = {"n_step": 1, "bc_weight": 0.25, "critic_lr": 0.0, "cql_temperature": 1.0, "layer_norm": False}
     agent = cql.Agent(cql.Args(hidden_sizes=(1,), relative_bc=relative, **settings), BOX)
     assign(agent.critic, [0, 0, 0, 0, -7] * 2)
     assign(agent.actor, [0, 0, 0, 0, -1, 0])  # u ~ N(-1, 1), so the sample is 0, and the data's is 2 deviations away
@@ -189,7 +189,7 @@ def test_cloning_weights_each_dimension_by_its_variance(beta, weights):
     ("only_clone", "loss"), [(False, 0.25 * 2 * (0.5**2 / 2 + math.log(2))), (True, 0.5 + math.log(2))]
 )
 def test_only_the_cloning_beside_q_is_weighted_and_clipped(only_clone, loss, noise_of_one):
-    settings = {"bc_weight": 0.25, "bc_beta": 0.5, "bc_limit": math.tanh(1), "initial_alpha": 1e-9, "critic_lr": 0.0}
+    settings = {"bc_weight": 0.25, "bc_beta": 0.5, "bc_limit": math.tanh(1), "cql_temperature": 1e-9, "critic_lr": 0.0}
     agent = cql.Agent(cql.Args(hidden_sizes=(1,), n_step=1, layer_norm=False, **settings), BOX)
     assign(agent.critic, [0] * 10)
     assign(agent.actor, [0, 0, 0, 0, 0, math.log(2)])  # u ~ N(0, 2**2)

@@ -84,10 +84,9 @@ def test_a_run_that_stored_its_annealed_rate_goes_on_along_its_schedule(name, sc
     assert_rates(factor)
 
 
-def test_a_stored_run_of_cql_keeps_the_defaults_of_its_release():
+def test_a_stored_run_of_cql_keeps_its_plain_cloning():
     args = cql.Args(resume=RELEASED / "cql")
     assert (args.bc_beta, args.bc_limit, args.cql_weight, args.cql_temperature) == (0, 0.999, 0.4, 0.4)
-    assert (args.initial_alpha, args.alpha_lr) == (None, 1e-3)
 
 
 def test_a_run_that_had_native_envs_resumes_from_the_command_line(capsys):
