@@ -93,7 +93,7 @@ class Args(metaclass=WithPresets):
     tau: float = 0.02  # how far each update moves the targets
     actor_lr: float = 2e-3  # the actor's learning rate
     critic_lr: float = 3e-3  # the critics' learning rate
-    alpha_lr: float = 1e-3  # the learning rate of the entropy's weight alpha, and of the Lagrange multiplier
+    alpha_lr: float | None = None  # of the entropy's weight and the multiplier; None is 1e-3, or more in a short run
     momentum: float = 0.5  # Adam's beta1. The critics push Q down wherever the actor goes, and at 0.9 both overshoot
     actor_decay: float = 0.0  # AdamW's weight decay, against an actor that learns a small dataset's noise [7]
     anneal_lr: Literal["none", "linear"] = "linear"  # bring the rates to 0 at the budget's end
@@ -154,9 +154,9 @@ PRESETS: dict[str, dict] = {
     "locomotion": dict(cql_weight=0.4, cql_temperature=0.04, bc_weight=0.01, bc_beta=0.0, bc_limit=0.999,
                        relative_bc=True, n_step=5, peng_lambda=0.9, hidden_sizes=(256, 256), critic_sizes=(128, 128),
                        actor_decay=0.1, center_rewards=False, clip_targets=False, target_entropy=None,
-                       cql_rows=64, eval_every=10, gamma=0.999),  # at 0.99, a fall costs too little to be avoided
+                       alpha_lr=1e-3, cql_rows=64, eval_every=10, gamma=0.999),  # at 0.99, a fall costs too little
     "clone": dict(bc_updates=10**15, cql_weight=0.0, cql_rows=1, n_step=1, critic_sizes=(1,),  # the critics go unused
-                  cql_temperature=0.12, target_entropy=None, min_log_std=-3.8),  # with no critic, these set the noise
+                  cql_temperature=0.12, target_entropy=None, alpha_lr=1e-3, min_log_std=-3.8),  # these set the noise
 }
 # fmt: on
 
@@ -236,7 +236,7 @@ class Agent(nn.Module):
             self.actor.parameters(), args.actor_lr, betas, weight_decay=args.actor_decay, fused=True
         )
         self.critic_optimizer = torch.optim.Adam(self.critic.parameters(), args.critic_lr, betas, fused=True)
-        self.dual_optimizer = torch.optim.Adam([self.log_alpha, self.log_multiplier], args.alpha_lr, fused=True)
+        self.dual_optimizer = torch.optim.Adam([self.log_alpha, self.log_multiplier], alpha_lr(args), fused=True)
 
     def update(self, batch: Batch, only_clone: bool) -> dict[str, Tensor]:
         """One step each for the critics, the actor and the two multipliers, then the targets. Returns the metrics."""
@@ -420,6 +420,14 @@ def mlp(in_size: int, widths: tuple[int, ...], out_size: int, layer_norm: bool =
             layers.append(nn.LayerNorm(after))
         layers.append(nn.ReLU(inplace=True))
     return layers.append(nn.Linear(widths[-1], out_size))
+
+
+def alpha_lr(args: Args) -> float:
+    """As given; or else 1e-3, but more if annealing would stop alpha while it is still large, and the policy timid."""
+    if args.alpha_lr is not None:
+        return args.alpha_lr
+    updates = args.stop_iters * args.updates_per_iter if args.anneal_lr == "linear" else math.inf
+    return float(np.clip(10 / updates, 1e-3, 1e-2))
 
 
 def scale_rates(factor: float, *optimizers: torch.optim.Optimizer) -> None:

@@ -189,6 +189,21 @@ def test_a_resume_keeps_the_random_play_even_if_the_env_would_not_repeat_it(monk
     assert torch.equal(weights(first["run_dir"]), weights(unbroken["run_dir"]))
 
 
+@pytest.mark.parametrize(
+    ("settings", "rate"),
+    [
+        ({}, 1e-3),
+        ({"stop_iters": 100}, 1e-3),
+        ({"stop_iters": 2}, 5e-3),
+        ({"stop_iters": 1, "updates_per_iter": 10}, 1e-2),
+        ({"stop_iters": 2, "anneal_lr": "none"}, 1e-3),  # so that an extended run equals an unbroken one
+        ({"stop_iters": 2, "alpha_lr": 0.0}, 0),
+    ],
+)
+def test_alpha_can_fall_as_far_in_a_short_run_as_in_the_default_one(settings, rate):
+    assert cql.Agent(cql.Args(**settings), SPACES).dual_optimizer.param_groups[0]["lr"] == pytest.approx(rate)
+
+
 def test_a_goal_needs_an_env():
     with pytest.raises(cql.BadInput, match="need an env"):
         train(cql, dataset=bandit(np.linspace(-1, 1, 20)), as_test=True)
