@@ -82,14 +82,14 @@ class Args(metaclass=WithPresets):
     buffer_size: int = 1_000_000  # transitions kept for replay
     utd_ratio: float = 1.0  # update-to-data: updates for each env step; may be a fraction
     train_every: int = 10  # collect this many env steps, then do their updates together
-    learning_starts: int = 2_000  # random steps before the first update, as in [2]
+    learning_starts: int = 1_000  # random steps before the first update, as in [2]
     noise: Literal["gaussian", "ou"] = "gaussian"  # exploration: Ornstein-Uhlenbeck in [1], Gaussian in [2]
     exploration_noise: float = 0.4  # the first noise scale, in halves of the action range
     final_noise: float = 0.1  # the last noise scale; it shrinks on a schedule, as in [8]
-    noise_anneal_steps: int = 20_000  # env steps from the first noise scale to the last
+    noise_anneal_steps: int = 100_000  # env steps from the first noise scale to the last
     anneal_lr_after: int | None = 100_000  # from this step, the learning rates fall to 0 at total_timesteps [7]
     anneal_noise: bool = True  # with the learning rates, the exploration noise falls to 0 too
-    n_step: int = 3  # rewards summed before bootstrapping [4]
+    n_step: int = 2  # rewards summed before bootstrapping [4]; the later ones came from older policies' actions
     num_critics: int = 1  # the target takes their minimum; 2 in [2]
     target_noise: float = 0.1  # noise on the target's action [2]
     policy_frequency: int = 2  # critic updates for each actor update [2]
@@ -132,19 +132,20 @@ class Args(metaclass=WithPresets):
 # fmt: off
 PLAIN = dict(n_step=1, target_noise=0.0, saturation_weight=0.0, scale_rewards=False, layer_norm=False,
              anneal_lr_after=None, train_every=1)  # the later papers' additions, switched off
-MILLION = dict(total_timesteps=1_000_000, eval_every=20_000, learning_starts=25_000, hidden_sizes=(256, 256))
+MILLION = dict(total_timesteps=1_000_000, eval_every=20_000, learning_starts=25_000, hidden_sizes=(256, 256),
+               noise_anneal_steps=20_000)
 LONG = dict(MILLION, target_noise=0.2, anneal_lr_after=400_000,
             num_envs=4, train_every=100)  # in bursts, the envs and the updates each keep the CPU's cache
 PRESETS: dict[str, dict] = {
     "quick": {},
     "paper": dict(PLAIN, tau=0.001, actor_lr=1e-4, critic_lr=1e-3, weight_decay=0.01, hidden_sizes=(400, 300),
                   batch_size=64, learning_starts=64, policy_frequency=1, noise="ou", exploration_noise=0.2,
-                  final_noise=0.2),  # [1], Section 7, but for batch norm and the layer at which the action joins
+                  final_noise=0.2, noise_anneal_steps=20_000),  # [1], Section 7, but for the networks' layout
     "cleanrl": dict(PLAIN, **MILLION, actor_lr=3e-4, critic_lr=3e-4, batch_size=256, exploration_noise=0.1,
                     normalize_obs=False, tau=0.0025),  # CleanRL's DDPG, which moves targets by 0.005 half as often
     "long": dict(LONG, n_step=1, tau=0.0025),  # with faster targets, Q runs away
     "td3": dict(LONG, num_critics=2, utd_ratio=0.5, tau=0.01,  # twice the critics, so half the updates
-                gamma=0.995, noise_anneal_steps=500_000),  # a far horizon [7] sees a fall coming
+                gamma=0.995, n_step=3, noise_anneal_steps=500_000),  # a far horizon [7] sees a fall coming
 }
 # fmt: on
 
@@ -202,7 +203,8 @@ class Agent(nn.Module):
 
     def update(self, batch: Batch, update_actor: bool) -> tuple[dict[str, Tensor], Tensor]:
         """The update in [1], Algorithm 1. Returns the metrics and the TD errors [B]."""
-        args, unit = self.args, self.reward_unit
+        args = self.args
+        unit = self.reward_unit
         obs, next_obs = self.normalize(batch.obs), self.normalize(batch.next_obs)
 
         # The critic: minimise (y - Q(s, a))**2, where y = R + discount * Q'(s', mu'(s')).
@@ -333,12 +335,8 @@ def learn(args: Args, envs: gym.vector.VectorEnv, agent: Agent, buffer: "ReplayB
             agent.eval()
 
         if is_due(run, 100):
-            metrics |= {
-                "charts/learning_rate": lr_factor * args.critic_lr,
-                "charts/noise_scale": noise_scale,
-                "charts/SPS": run.steps / run.train_seconds(),
-            }
-            run.log(metrics)
+            metrics |= {"charts/learning_rate": lr_factor * args.critic_lr, "charts/noise_scale": noise_scale}
+            run.log(metrics | {"charts/SPS": run.steps / run.train_seconds()})
         if is_due(run, args.eval_every):
             run.evaluate()
         run.save_if_due()
@@ -449,7 +447,8 @@ class ReplayBuffer:
             self.beta.fill_(np.interp(self.added, [0, self.args.total_timesteps], self.args.priority_beta))
 
     def sample(self) -> tuple[Tensor, Batch]:
-        args, data = self.args, self.data
+        args = self.args
+        data = self.data
         if args.prioritized:
             rows, weight = self.draw_by_priority()
         else:  # randint's own bound cannot be a tensor
