@@ -25,7 +25,6 @@ dimension, J all agents' public views. Lists hold an entry for each agent, in th
 
 import json
 import math
-import operator
 import os
 import random
 import re
@@ -74,7 +73,7 @@ class Args(metaclass=WithPresets):
     critic: Literal["central", "local"] = "central"  # local sees only the agent's observation: independent PPO
     critic_actions: bool = True  # a central critic sees the others' actions too, as in [5] and RLlib's example
     share_parameters: bool = False  # one policy and one critic for all agents, told which agent they serve [4]
-    learning_rate: float = 3e-3  # Adam's learning rate
+    learning_rate: float = 1e-3  # Adam's learning rate
     anneal_lr: Literal["none", "linear"] = "none"  # bring the rate to 0 at the budget's end
     gamma: float = 0.99  # discount factor
     gae_lambda: float = 0.95  # 0 trusts the critic after one step, 1 sums the real rewards
@@ -82,15 +81,16 @@ class Args(metaclass=WithPresets):
     ent_coef: float = 0.01  # weight of the entropy bonus
     vf_coef: float = 0.5  # weight of the value loss, which has no factor 1/2
     num_steps: int = 50  # steps of each env in a rollout
-    update_epochs: int = 4  # passes over a rollout
+    update_epochs: int = 10  # passes over a rollout
     num_minibatches: int = 2  # updates in a pass
-    target_kl: float | None = None  # end an iteration's updates once the policy has moved this far
+    target_kl: float | None = 0.02  # end an iteration's updates once the policy has moved this far
     max_grad_norm: float | None = 0.5  # the gradient is clipped to this norm [2]
     normalize_obs: bool = True  # standardise observations by running statistics [2]
     normalize_returns: bool = True  # the critic learns returns that are standardised likewise [3]
     norm_adv: bool = True  # standardise a rollout's advantages [3]
     hidden_sizes: tuple[int, ...] = (64, 64)  # widths of both networks
     activation: Literal["tanh", "relu", "linear"] = "tanh"  # of the hidden layers
+    hidden_gain: float = 0.8  # the scale of their first weights; if small, the networks start nearly linear
 
     env_id: str = "TwoStepGame"  # or a module that has parallel_env, module:callable, or an id of PettingZoo's
     env_kwargs: str = "{}"  # a JSON object for the env's constructor
@@ -120,11 +120,12 @@ class Args(metaclass=WithPresets):
 
 
 # fmt: off
+USUAL = dict(target_kl=None, hidden_gain=math.sqrt(2))
 PRESETS: dict[str, dict] = {
     "quick": {},
-    "paper": dict(critic_actions=False, share_parameters=True, learning_rate=7e-4, num_envs=128, num_steps=25,
+    "paper": dict(USUAL, critic_actions=False, share_parameters=True, learning_rate=7e-4, num_envs=128, num_steps=25,
                   update_epochs=10, num_minibatches=1, max_grad_norm=10.0),  # [4] on simple_spread
-    "mpe": dict(hidden_sizes=(128, 128), activation="relu", learning_rate=1.5e-3, anneal_lr="linear", gamma=0.9,
+    "mpe": dict(USUAL, hidden_sizes=(128, 128), activation="relu", learning_rate=1.5e-3, anneal_lr="linear", gamma=0.9,
                 gae_lambda=0.8, num_steps=25, update_epochs=5, total_timesteps=1_000_000, eval_every=100),
 }
 # fmt: on
@@ -195,7 +196,8 @@ class Learner(nn.Module):
         one that saw it would learn Q, and cancel the very advantage that the policy learns from.
         """
         own_size = views.shape[1] - self.others_size
-        left, right = views[:, : self.others_size], views[:, own_size:]  # of the views A B C: A B, and B C
+        left = views[:, : self.others_size]  # of the views A B C, this is A B
+        right = views[:, own_size:]  # and this B C
         is_before_own = torch.arange(self.others_size, device=obs.device) < start[:, None]
         return torch.cat([obs, torch.where(is_before_own, left, right)], dim=1)  # for B, that gives A C
 
@@ -308,7 +310,8 @@ class Agent(nn.Module):
 
     @torch.no_grad()
     def batch(self, i: int, rollout: Rollout, views: Tensor, next_views: Tensor) -> Batch:
-        learner, rows = self.learner_of[i], as_rows(rollout)
+        learner = self.learner_of[i]
+        rows = as_rows(rollout)
         value = self.value(i, rows.obs, views).view_as(rollout.reward)  # [T, N]
         # V(s_t+1) needs the others' next actions. Within an episode they were played, and the next row has that value.
         # At a time limit and at the rollout's end none were, so their policies' samples stand in, as in [5], Eq. 6.
@@ -335,7 +338,8 @@ class Agent(nn.Module):
         present = self.starts.new_ones(max(map(len, batches.values())))
         views = [present.new_zeros(len(present), view_size(space)) for space in self.spaces.values()]
         for name, own in batches.items():
-            i, action = self.index(name), torch.tensor(np.array(actions[name]), device=own.device)
+            i = self.index(name)
+            action = torch.tensor(np.array(actions[name]), device=own.device)
             views[i] = self.learner_of[i].public_view(own, action, present)
         values = {name: self.value(self.index(name), own, torch.cat(views, dim=1)) for name, own in batches.items()}
         return as_arrays(values, obs)
@@ -369,7 +373,8 @@ def learn(args: Args, envs: list["TeamEnv"], agent: Agent, run: "Run") -> None:
             outcomes = []
             arrays = [own.cpu().numpy() for own in env_actions]
             for env, *team_action in zip(envs, *arrays, strict=True):
-                obs, acted = env.obs, env.acts
+                obs = env.obs
+                acted = env.acts
                 next_obs, reward, terminated, truncated, info = env.step(team_action)  # info[name] is an agent's
                 acts_next = env.acts if env.live else truncated
                 outcomes.append((obs, reward, next_obs, terminated, truncated, acted, acts_next))
@@ -401,8 +406,8 @@ def learn(args: Args, envs: list["TeamEnv"], agent: Agent, run: "Run") -> None:
         if len(team_returns) == args.num_envs:
             run.result["fair_return"] = fmean(map(fmean, team_returns.values()))
             team_returns.clear()
-        rate = lr_factor * args.learning_rate
-        run.log(metrics | {"charts/learning_rate": rate, "charts/SPS": run.steps / run.train_seconds()})
+        metrics["charts/learning_rate"] = lr_factor * args.learning_rate
+        run.log(metrics | {"charts/SPS": run.steps / run.train_seconds()})
         if iteration % args.eval_every == 0:
             run.evaluate()
         run.save_if_due()
@@ -503,7 +508,7 @@ def mlp(in_size: int, out_size: int, args: Args, gain: float) -> nn.Sequential: 
     activation = {"tanh": nn.Tanh, "relu": nn.ReLU, "linear": nn.Identity}[args.activation]
     layers = nn.Sequential()
     for before, after in pairwise((in_size, *args.hidden_sizes)):
-        layers.extend([linear(before, after, gain=math.sqrt(2)), activation()])
+        layers.extend([linear(before, after, gain=args.hidden_gain), activation()])
     return layers.append(linear(args.hidden_sizes[-1], out_size, gain))
 
 
@@ -647,7 +652,8 @@ class TwoStepGame:
 
     def __init__(self) -> None:
         self.possible_agents = ["agent_0", "agent_1"]
-        self.metadata, self.unwrapped = {"name": "TwoStepGame"}, self  # for PettingZoo's wrappers
+        self.metadata = {"name": "TwoStepGame"}  # for PettingZoo's wrappers
+        self.unwrapped = self
 
     def observation_space(self, name: str) -> gym.Space:
         return self.OBSERVATIONS
@@ -661,13 +667,12 @@ class TwoStepGame:
         return self.observe(), {name: {} for name in self.agents}
 
     def step(self, actions: dict) -> tuple:
-        reward = self.TEAM_REWARD[self.position][actions["agent_0"]][actions["agent_1"]] / 2
+        rewards = dict.fromkeys(actions, self.TEAM_REWARD[self.position][actions["agent_0"]][actions["agent_1"]] / 2)
         terminated = self.position != self.START
         if terminated:
             self.agents = []
         else:
             self.position = self.B if actions["agent_0"] else self.A
-        rewards = dict.fromkeys(actions, reward)
         terminations = dict.fromkeys(actions, terminated)
         return self.observe(), rewards, terminations, dict.fromkeys(actions, False), {name: {} for name in actions}
 
@@ -677,7 +682,8 @@ class TwoStepGame:
 
 def make_env(args: Args, **options: Any) -> "TeamEnv":
     try:
-        make, options = env_maker(args.env_id), json.loads(args.env_kwargs) | options
+        make = env_maker(args.env_id)
+        options = json.loads(args.env_kwargs) | options
     except Exception as error:
         raise BadInput(f"check --env-id and --env-kwargs (a JSON object): {error}") from error
     env = make(**options)
@@ -721,7 +727,8 @@ class TeamEnv(gym.Env):
             if isinstance(entry, dict) and "action_mask" in entry:
                 raise BadInput("the env's action masks would be ignored: docs/recipes/team-masks.diff adds them")
         self.live = set(self.env.agents)  # the agents that act next; none once the episode has ended
-        self.returns, self.length = [0.0] * len(self.names), 0  # of this episode
+        self.returns = np.zeros(len(self.names))  # of this episode
+        self.length = 0
         return self.observe(obs, self.live), info
 
     def step(self, actions: Any) -> Any:
@@ -731,14 +738,15 @@ class TeamEnv(gym.Env):
         for name in rewards.keys() - acted:
             require(not rewards[name], f"the reward for {name!r} would be lost: pay an agent only when it acts")
 
-        stopped, timed_out = self.flagged(terminations), self.flagged(truncations)
+        stopped = self.flagged(terminations)
+        timed_out = self.flagged(truncations)
         self.live = set(self.env.agents) - stopped - timed_out
         cut_off = (acted & timed_out) - stopped
         goes_on = self.live | cut_off  # any other agent has terminated, with a flag or without
         reward = [np.asarray(rewards.get(name, 0), float).item() for name in self.names]
         terminated = [name not in goes_on for name in self.names]
         truncated = [name in cut_off for name in self.names]
-        self.returns = list(map(operator.add, self.returns, reward))
+        self.returns += reward
         self.length += 1
         return self.observe(obs, goes_on), reward, terminated, truncated, info
 
@@ -860,6 +868,7 @@ def conventions(agent: Agent) -> dict:
 
 
 def upgrade_checkpoint(saved: dict) -> None:
+    saved["args"].setdefault("hidden_gain", math.sqrt(2))  # as it was before the flag
     _, result = saved["progress"]
     if "fingerprint" not in saved:  # release 0.2 stopped by train_return
         result["fair_return"] = result.get("train_return")
