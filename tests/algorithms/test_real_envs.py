@@ -111,6 +111,7 @@ def test_an_observation_outside_its_discrete_space_is_never_learnt_from(script, 
 def test_tiny_observations_are_learnt_from_as_any_others(script):
     faster = {
         ddpg: {"actor_lr": 1e-2, "critic_lr": 1e-2},
+        central: {"learning_rate": 1e-2},
         cql: {"cql_weight": 0.0, "conservatism": 0.1, "actor_lr": 1e-2, "critic_lr": 1e-2},
     }
     settings = {"gamma": 0.0, "eval_episodes": 4, **faster.get(script, {})}

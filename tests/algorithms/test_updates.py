@@ -271,7 +271,7 @@ def batches_of(learners, monkeypatch):
 
 
 def test_a_central_critics_agent_learns_only_from_steps_in_which_it_acted(monkeypatch):
-    agent = central.Agent(central.Args(gamma=0.5, gae_lambda=1.0), {"solo": TWO})
+    agent = central.Agent(central.Args(gamma=0.5, gae_lambda=1.0, target_kl=None), {"solo": TWO})
     seen = batches_of(agent.learners, monkeypatch)
     agent.learn([five_steps(central)._replace(acted=torch.arange(5).view(5, 1) < 3)], lr_factor=1.0)
     close(agent.learners[0].return_stats.inverse(seen[0][0].returns), [1 + 0.5 * 2, 2, 3])  # V is 0 at first
@@ -311,7 +311,7 @@ def test_ppo_can_standardise_nothing(monkeypatch):
 
 def test_the_central_critic_reads_the_others_and_its_own_reward(monkeypatch):
     settings = {"hidden_sizes": (1,), "activation": "linear", "gamma": 0.5, "gae_lambda": 0.0}
-    team = central.Agent(central.Args(normalize_returns=False, **settings), {"a": TWO, "b": TWO})
+    team = central.Agent(central.Args(normalize_returns=False, target_kl=None, **settings), {"a": TWO, "b": TWO})
     for learner in team.learners:  # V = own obs + 2 * other's obs + 4 if the other picks action 1
         assign(learner.critic, [1, 0, 2, 0, 4, 0] + [1, 0])
         assign(learner.actor[-1], [0, 0, 50, 0])  # a sampled action is always 0
