@@ -1,6 +1,7 @@
 import gc
 import os
 import signal
+import sys
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # the tests run side by side
 
@@ -25,3 +26,4 @@ def pytest_collection_finish():
 @pytest.fixture(autouse=True)
 def in_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))  # the scripts add the folder, which a later test must not see

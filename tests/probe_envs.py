@@ -52,6 +52,21 @@ class Offset(Probe):
         return float(action[0] * self.side)
 
 
+class Aim(Probe):
+    """38 actions must hit 38 goals that are in sight. Doing nothing earns 0 a step, and the best policy 1."""
+
+    def __init__(self):
+        super().__init__()
+        self.observation_space = self.action_space = spaces.Box(-1, 1, (38,), np.float32)
+
+    def observe(self):
+        self.goal = self.np_random.uniform(-0.5, 0.5, 38).astype(np.float32)
+        return self.goal
+
+    def pay(self, action):
+        return float(1 - 12 * np.mean((action - self.goal) ** 2))
+
+
 class Scaled(Walk):
     def __init__(self, unit):
         super().__init__()
@@ -202,6 +217,7 @@ class Stripe(gym.Env):
         return self.image.copy(), float(action == self.stands), True, False, {}
 
 
+gym.register("Aim-v0", Aim, disable_env_checker=True)
 for kind in (Probe, LastObservation, Target, Offset, Walk, Lottery, Scaled, Quirky, OldReset, Units, Drift, Corridor):
     gym.register(f"{kind.__name__}-v0", kind, disable_env_checker=True)
 gym.register("Recall-v0", Recall)

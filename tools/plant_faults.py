@@ -106,9 +106,8 @@ FAULTS = {
         ),
         "the next episode's value at a time limit": ("next_value[:-1], value[1:])", "value[1:], value[1:])"),
         "absent agents trained on": (
-            "learner, rows = self.learner_of[i], as_rows(rollout)",
-            "rollout = rollout._replace(acted=rollout.acted | True)\n"
-            "        learner, rows = self.learner_of[i], as_rows(rollout)",
+            "rows = as_rows(rollout)",
+            "rollout = rollout._replace(acted=rollout.acted | True)\n        rows = as_rows(rollout)",
         ),
     },
 }

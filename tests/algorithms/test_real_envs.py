@@ -118,6 +118,13 @@ def test_tiny_observations_are_learnt_from_as_any_others(script):
     assert train(script, 6, **settings, **probe(script, "Units", unit=1e-9))["eval_return"] > 3.5  # of 5; chance is 0
 
 
+@pytest.mark.slow
+@each((ppo, central))
+def test_the_defaults_learn_with_many_actions(script):
+    result = script.train(script.Args(total_timesteps=60_000, eval_episodes=50, **probe(script, "Aim")))
+    assert result["eval_return"] > 0.2
+
+
 @each(ONLINE)
 def test_the_policy_stops_changing_when_learning_does(script):
     annealing = {

@@ -186,7 +186,7 @@ def test_a_checkpoint_that_could_not_be_opened_is_never_written(monkeypatch):
 
 @each(SCRIPTS)
 def test_a_metric_may_be_nan(script):
-    mine = edited(script, ('"charts/learning_rate":', '"losses/cost": math.nan, "charts/learning_rate":'))
+    mine = edited(script, ('"charts/SPS":', '"losses/cost": math.nan, "charts/SPS":'))
     assert np.isnan(logged(train_copy(mine, script), "losses/cost")).all()
 
 

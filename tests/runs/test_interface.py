@@ -144,7 +144,7 @@ def test_help_explains_each_flag(script, capsys):
 OTHER_VALUES = {
     **{"noise": "ou", "anneal_lr": "linear", "activation": "relu", "critic": "local", "hidden_sizes": (8,)},
     **{"priority_beta": (0.0, 0.1), "target_kl": 1e-9, "lagrange_target": 1.0, "target_entropy": 5.0, "stop_iters": 1},
-    **{"buffer_size": 10, "noise_anneal_steps": 10, "train_every": 30, "lr_const_iters": 1},
+    **{"buffer_size": 10, "noise_anneal_steps": 10, "train_every": 30, "lr_const_iters": 1, "alpha_lr": 0.01},
     **{"clip_coef": 1e-4, "max_grad_norm": 1e-3, "total_timesteps": 160, "anneal_lr_after": 50},
     **{"lr_exp_decay": 0.5, "max_episode_steps": 3, "critic_sizes": (8,), "min_log_std": 1.0},
 }

@@ -89,6 +89,11 @@ def test_a_stored_run_of_cql_keeps_its_plain_cloning():
     assert (args.bc_beta, args.bc_limit, args.cql_weight, args.cql_temperature) == (0, 0.999, 0.4, 0.4)
 
 
+def test_a_stored_run_of_the_central_critic_keeps_the_defaults_of_its_release():
+    args = ppo_central_critic.Args(resume=RELEASED / "ppo_central_critic")
+    assert (args.learning_rate, args.target_kl, args.hidden_gain) == (3e-3, None, 2**0.5)
+
+
 def test_a_run_that_had_native_envs_resumes_from_the_command_line(capsys):
     shutil.copytree(RELEASED / "native-envs", "run")
     assert checkpoint("run")["args"]["native_envs"]

@@ -2,7 +2,6 @@
 
 import re
 import shutil
-import sys
 from pathlib import Path
 
 import pytest
@@ -18,7 +17,6 @@ from reference_rl.check.catalogue import CHECKS
 @pytest.fixture
 def checked(capsys, monkeypatch):
     """Checks a source under a name that gives nothing away. Returns the exit status and all that was printed."""
-    monkeypatch.setattr(sys, "path", list(sys.path))
 
     def check_source(source, *words):
         Path("mine.py").write_text(source)

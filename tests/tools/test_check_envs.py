@@ -79,7 +79,6 @@ NO_LIMIT = {", max_episode_steps=20": ""}
 @pytest.fixture
 def checked(capsys, monkeypatch):
     """Writes the source, with its changes, as mine.py. Returns the check's exit status, its lines, and its stderr."""
-    monkeypatch.setattr(sys, "path", list(sys.path))
     monkeypatch.setattr(env_play, "STEPS", 100)
     monkeypatch.setattr(envs, "MOST_STEPS", 300)
     monkeypatch.setattr(env_play, "MOST_SECONDS", 600)
