@@ -67,7 +67,7 @@ class Options:
     conservatism: tuple[float, ...] = (cql.Args.conservatism,)  # the values to try
     clone: bool = True  # run --preset clone too
     ablations: tuple[str, ...] = ()  # names in ABLATIONS, or all
-    seeds: tuple[int, ...] = (611, 612, 613)  # the defaults were chosen on seeds below 500
+    seeds: tuple[int, ...] = (611, 612, 613)  # no default was chosen on these
     stop_iters: int = 10  # thousands of updates in a run
     compile: bool = False  # give cql.py --compile
     episodes: int = 20  # in an evaluation; episode i starts from seed 1000 + i

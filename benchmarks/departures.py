@@ -40,7 +40,7 @@ class LateGoal(gym.Env):
 
 
 class Glitchy(gym.Env):
-    """The action must hit a goal that is in sight, which pays up to 1. In step 500, one number is absurd."""
+    """The action must hit a goal that is in sight, which pays up to 1. In step 505, one number is absurd."""
 
     observation_space = action_space = gym.spaces.Box(-1, 1, (2,))
     steps = 0  # of all copies
@@ -56,7 +56,7 @@ class Glitchy(gym.Env):
     def step(self, action: np.ndarray) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
         Glitchy.steps += 1
         outcome: dict[str, Any] = {"reward": 1 - 12 * np.mean((action - self.goal) ** 2), "obs": self.reset()[0]}
-        if Glitchy.steps == 500:
+        if Glitchy.steps == 505:  # within an episode, or the reset would replace the observation
             outcome[self.glitch] = outcome[self.glitch] - 1e6
         return outcome["obs"], float(outcome["reward"]), False, False, {}
 

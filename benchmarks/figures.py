@@ -37,7 +37,7 @@ def curves(figure: Figure, sweeps: Path) -> None:
         ("ddpg.py", runs_of(sweeps / "pendulum", "Pendulum-v1"), GREEDY),
         ("ppo_lr_schedule.py", runs_of(sweeps / "cartpole", "CartPole-v1"), GREEDY),
         ("ppo_central_critic.py", runs_of(sweeps / "game", "two-step game"), TRAINING),
-        ("cql.py", runs_of(sweeps / "cql-random", "Pendulum, random play"), GREEDY),
+        ("cql.py on Pendulum", runs_of(sweeps / "cql-random", "random play"), GREEDY),
     )
     for axes, (_, runs, tag) in zip(panels(figure, *(title for title, *_ in shown)), shown, strict=True):
         draw_curves(axes, runs, tag)
